@@ -1,0 +1,38 @@
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+import zoo
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=zoo.CASES)
+def case(request):
+    """Each model of the zoo, as (name, model, inputs, MACs, parameters)."""
+    from helpers import build_case
+
+    return request.param, *build_case(request.param)
+
+
+@pytest.fixture
+def run_script(tmp_path):
+    """Run source code as a script without a main guard, in an empty directory."""
+
+    def run(source, **options):
+        script = tmp_path / "script.py"
+        script.write_text(textwrap.dedent(source))
+        done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return run

@@ -1,0 +1,66 @@
+import json
+
+import pytest
+import torch
+from helpers import build_case, mlp, segfault, spin
+from torch import nn
+
+import benchmark_lib as bl
+
+FEW = {"steps": 3, "warmup": 0}
+
+
+def test_own_figures_add_up_to_the_models(case):
+    name, model, inputs, true_macs, true_params = case
+    profile = bl.profile_layers(model, inputs, isolate=False, **FEW)
+    frame = profile.to_dataframe()
+    assert frame["params"].sum() == frame["total_params"][0] == true_params
+    assert frame["time_ms"].sum() == pytest.approx(frame["total_time_ms"][0])
+    if name != "jit_optimized":
+        assert frame["macs"].sum() == frame["total_macs"][0] == true_macs
+
+
+def test_a_note_says_when_hooks_changed_the_path():
+    def changed(name):
+        model, inputs, *_ = build_case(name)
+        return any("changed the path" in note for note in bl.profile_layers(model, inputs, **FEW).notes)
+
+    assert [changed(name) for name in ("encoder_fastpath", "compiled", "mlp")] == [True, True, False]
+
+
+class Slow(nn.Module):
+    def forward(self, x):
+        spin(0.02)
+        return x
+
+
+@pytest.fixture(scope="module")
+def profile():
+    return bl.profile_layers(nn.Sequential(mlp(), nn.Sequential(Slow())), torch.ones(2, 16), **FEW)
+
+
+def test_rows(profile):
+    first = profile.to_dataframe().set_index("name").loc["0.0"]
+    assert (first.macs, first.params, first.output_shape, first.activation_bytes) == (512, 272, "float32[2, 16]", 128)
+    assert first.macs_per_byte == 512 / (128 + 128 + 4 * 272)
+    assert profile.top(1, by="macs")["name"].tolist() == ["0.0"]
+    assert profile.to_dataframe().set_index("name").loc["1.0", "time_ms"] >= 20
+
+
+def test_a_depth_limit_keeps_the_sums(profile):
+    frame = profile.at_depth(1).to_dataframe()
+    assert (frame["name"].tolist(), frame["macs"].tolist()) == (["", "0", "1"], [0, 640, 0])
+    assert len(bl.profile_layers(mlp(), torch.ones(16), depth=0, **FEW).layers) == 1
+
+
+def test_views(profile, tmp_path):
+    assert "└─ 0 (Slow)" in repr(profile) and "└─ 0 (Slow)" in profile._repr_html_()
+    assert "1.0 (Slow)" in [label.get_text() for label in profile.plot().axes[0].get_yticklabels()]
+    profile.save_trace(tmp_path / "trace.json")
+    whole, *inner = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert len(inner) == 6 and all(0 <= event["ts"] <= whole["dur"] - event["dur"] for event in inner)
+
+
+def test_it_runs_in_the_worker():
+    with pytest.raises(bl.BenchmarkError, match="SIGSEGV"):
+        bl.profile_layers(segfault, ())

@@ -1,0 +1,135 @@
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+from helpers import mlp, quick_benchmark
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.ao import quantization
+
+import benchmark_lib as bl
+from benchmark_lib.execution import preserve
+from benchmark_lib.inputs import tensors_in
+from benchmark_lib.settings import read_settings
+
+
+class Meddles(nn.Module):
+    """Changes everything that a model can."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.calls, self.seen = nn.Parameter(torch.ones(8)), 0, []
+        self.register_buffer("total", torch.zeros(8))
+
+    def forward(self, x):
+        self.calls += 1
+        self.seen.append(self.calls)
+        self.cache = x.mul_(0.5).clone()
+        self.weight.data.add_(1)
+        self.total = self.total + 1
+        if self.calls == 1:
+            self.register_forward_pre_hook(lambda *_: None)
+        torch.rand(1), random.random(), np.random.rand()
+        torch.set_num_threads(1)
+        torch.backends.cudnn.benchmark = True
+        os.chdir("/")
+        return x
+
+
+class Fails(nn.Module):
+    def forward(self, x):
+        raise ValueError("as planned")
+
+
+LAYERS = {
+    "linear": lambda: nn.Linear(8, 8),
+    "batch norm": lambda: nn.BatchNorm1d(8),
+    "dropout": nn.Dropout,
+    "in-place relu": lambda: nn.ReLU(inplace=True),
+    "observer": quantization.PerChannelMinMaxObserver,
+    "fake quantize": quantization.FakeQuantize,
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)),
+    "meddles": Meddles,
+    "fails": Fails,
+}
+
+
+def state_of(model, x):
+    def values(tensor):
+        return None if tensor is None else (id(tensor), tensor.device, tensor.requires_grad, repr(tensor.tolist()))
+
+    return {
+        "tensors": [values(tensor) for tensor in (*model.parameters(), *model.buffers(), x)],
+        "gradients": [values(parameter.grad) for parameter in model.parameters()],
+        "attributes": [{k: repr(v) for k, v in vars(module).items()} for module in model.modules()],
+        "random": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
+        "process": (read_settings(), torch.is_grad_enabled(), os.getcwd(), os.listdir(), dict(os.environ)),
+    }
+
+
+@given(
+    layers=st.lists(st.tuples(st.sampled_from(sorted(LAYERS)), st.booleans()), min_size=1, max_size=5),
+    isolate=st.booleans(),
+    entry=st.sampled_from(["benchmark", "function", "layers"]),
+)
+def test_nothing_changes(layers, isolate, entry):
+    model = nn.Sequential(*(LAYERS[name]().train(training) for name, training in layers))
+    model.register_forward_hook(lambda *_: None)
+    for parameter in list(model.parameters())[::2]:
+        parameter.grad = torch.ones_like(parameter)
+    x = torch.randn(4, 8)
+    fails = "fails" in dict(layers)
+    before = state_of(model, x)
+    if entry == "layers":
+        try:
+            status = bl.profile_layers(model, x, steps=2, warmup=0, isolate=isolate).status
+        except bl.BenchmarkError as error:
+            status = error.status
+    else:
+        target = model if entry == "benchmark" else lambda x: model(x)
+        status = quick_benchmark(target, x, isolate=isolate, threads=3)[0].speed["cpu"].status
+    assert status == ("failed" if fails else "ok")
+    assert state_of(model, x) == before
+
+
+def test_the_zoo_is_unchanged_by_a_run_in_this_process(case):
+    _, model, inputs, *_ = case
+
+    def snapshot():
+        state = [tensor.dequantize() if type(tensor) is not torch.Tensor or tensor.is_quantized else tensor.clone()
+                 for tensor in tensors_in(dict(model.state_dict()))]  # fmt: skip
+        return state, [id(parameter) for parameter in model.parameters()]
+
+    before = snapshot()
+    _, warned = quick_benchmark(model, inputs, isolate=False, metrics=("size", "compute", "speed", "memory"))
+    assert not warned
+    torch.testing.assert_close(snapshot(), before, rtol=0, atol=0)
+
+
+def test_a_graph_that_the_caller_holds_stays_valid():
+    model, x = mlp(), torch.ones(2, 16, requires_grad=True)
+    loss = model(x).sum()
+    quick_benchmark(model, x, isolate=False)
+    loss.backward()
+    assert x.grad.shape == x.shape
+
+
+def test_ctrl_c_in_this_process_restores_the_model():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = mlp()
+    model.register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        bl.benchmark(model, torch.ones(16), isolate=False)
+    assert model.training and torch.is_grad_enabled()
+
+
+def test_weights_too_large_to_back_up_are_watched(monkeypatch):
+    monkeypatch.setattr(preserve, "free_bytes", lambda: 0)
+    assert quick_benchmark(mlp(), torch.ones(16), isolate=False)[1] == []
+    _, warned = quick_benchmark(nn.Embedding(4, 64, max_norm=0.1), torch.arange(4), isolate=False)
+    assert len(warned) == 1 and "stay changed" in warned[0]
