@@ -34,7 +34,7 @@ def graph_nodes(script: Any) -> Iterator[Any]:
 def graph_constants(script: Any) -> Iterator[tuple[object, list[tuple[str, int]]]]:
     "Each tensor or packed weight folded into the graph, with the ops that use it and at which argument."
     for node in graph_nodes(script):
-        if node.kind().startswith("prim::Constant") and node.hasAttribute("value"):
+        if node.kind().startswith("prim::Constant") and node.hasAttribute("value") and node.hasUses():
             kind = node.kindOf("value")
             if kind in ("t", "ival"):
                 value = node.t("value") if kind == "t" else node.output().toIValue()

@@ -33,7 +33,7 @@ def size(model):
 
 def test_the_zoo(case):
     name, model, inputs, true_macs, true_params = case
-    result = bl.benchmark(model, inputs, metrics=("size", "compute"))
+    result = bl.benchmark(model, inputs, metrics=("size", "compute"), isolate=name != "jit_optimized")
     records = [result.compute]
     for mode in MODES:
         with mode():

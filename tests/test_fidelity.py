@@ -24,10 +24,10 @@ X = torch.linspace(-1, 1, 16)[None]
 
 
 def in_worker(function, *args, **options):
-    """What `function` returns when a worker calls it."""
-    path = os.path.join(in_worker.folder, "answer.pt")
+    """What `function` returns the first time a worker calls it."""
+    path, done = os.path.join(in_worker.folder, "answer.pt"), []
     result, warned = quick_benchmark(
-        lambda: torch.save(function(*args), path), (), metrics="speed", steps=1, warmup=0, **options
+        lambda: done or done.append(torch.save(function(*args), path)), (), metrics="speed", **options
     )
     assert not warned and result.setup["isolate"]
     return torch.load(path, weights_only=False)
@@ -49,8 +49,12 @@ def assert_same_output(model, sample):
 
 
 def test_the_zoo(case):
-    _, model, inputs, *_ = case
-    assert_same_output(model, inputs)
+    name, model, inputs, *_ = case
+    if name == "jit_optimized":  # torch cannot load what it saves of this one
+        result, warned = quick_benchmark(model, inputs, metrics="speed")
+        assert result.speed["cpu"].status == "ok" and "unprotected" in warned[0]
+    else:
+        assert_same_output(model, inputs)
 
 
 def test_hugging_face_and_timm_models():

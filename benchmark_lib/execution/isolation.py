@@ -135,8 +135,7 @@ def _pack_or_explain(job: Job, folder: Path) -> None:
     try:
         pack(job, folder)
     except Exception as error:
-        # torch reports a full disk as a failed write, with the system's error behind it.
-        if any(getattr(cause, "errno", None) == errno.ENOSPC for cause in (error, error.__context__)):
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             advice = "Point TMPDIR at a larger disk, or pass `isolate=False`."
             raise BenchmarkError(
                 f"The temporary directory has no room for the model. {advice}", "out_of_memory"

@@ -134,7 +134,7 @@ def find_patches(manifest: Manifest) -> list[Patch]:
 
 def _may_hold_model_code(name: str) -> bool:
     package = name.partition(".")[0]
-    return name in sys.modules and package not in {*sys.stdlib_module_names, "benchmark_lib", "cloudpickle"}
+    return not is_user_module(name) and package not in {*sys.stdlib_module_names, "benchmark_lib", "cloudpickle"}
 
 
 def apply_patches(patches: list[Patch]) -> None:

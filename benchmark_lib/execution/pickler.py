@@ -9,23 +9,28 @@ __all__ = ['Manifest', 'open_manifest', 'ModelPickler', 'dumps']
 import importlib
 import io
 import linecache
+import marshal
+import pickle
 import sys
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
-from types import FunctionType, ModuleType
-from typing import Any
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import IO, Any
 
 import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from ..devices import Device
 from . import reducers
 from .reducers import Reduction
+from .storage_file import StorageFile
 from ..origins import is_user_function, is_user_module
 from ..torchscript import is_script
 
@@ -34,26 +39,65 @@ from ..torchscript import is_script
 class Manifest:
     "What pickling has come across."
 
-    folder: Path  # for TorchScript, which can be streamed only to a file of its own
+    storages: StorageFile
     libraries: set[str] = field(default_factory=set)
-    classes: set[type] = field(default_factory=set)  # of libraries
+    classes: set[type] = field(default_factory=set)
     sources: dict[str, Any] = field(default_factory=dict)  # of notebook cells, which have no file
     by_value: set[FunctionType] = field(default_factory=set)  # library functions that may differ on disk
     registered: list[ModuleType] = field(default_factory=list)
-    scripts: int = 0
 
 
 @contextmanager
-def open_manifest(folder: Path) -> Iterator[Manifest]:
-    "A manifest, after which cloudpickle's registry is as it was."
-    manifest = Manifest(folder)
-    try:
-        yield manifest
-    finally:
-        for module in manifest.registered:
-            cloudpickle.unregister_pickle_by_value(module)
+def open_manifest(folder: Path, device: Device | None = None) -> Iterator[Manifest]:
+    "A manifest that keeps tensors in `folder`, and after which cloudpickle's registry is as it was."
+    with open(folder / "storages", "wb") as file:
+        manifest = Manifest(StorageFile(file, device))
+        try:
+            yield manifest
+        finally:
+            for module in manifest.registered:
+                cloudpickle.unregister_pickle_by_value(module)
+
+# %% ../../nbs/execution/05_pickler.ipynb #8860ca24
+def _is_found_by_name(function: FunctionType) -> bool:
+    with suppress(AttributeError, KeyError):
+        found = attrgetter(function.__qualname__)(sys.modules[function.__module__])
+        return found is function and not is_user_module(function.__module__)
+    return False
 
 
+def _library_of(function: FunctionType) -> str | None:
+    "The library module whose globals `function` uses."
+    name = function.__globals__.get("__name__", "")
+    return name if not is_user_module(name) and vars(sys.modules[name]) is function.__globals__ else None
+
+
+def _library_function(code: CodeType, library: str, closure: tuple[CellType, ...] | None) -> FunctionType:
+    return FunctionType(code, vars(importlib.import_module(library)), closure=closure)
+
+
+def _set_each(target: object, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(target, name, value)
+
+
+def _reduce_library_function(function: FunctionType, library: str) -> Reduction:
+    names = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
+    attributes = {name: getattr(function, name) for name in names}
+    return _library_function, (function.__code__, library, function.__closure__), attributes, None, None, _set_each
+
+
+def _new_cell() -> CellType:
+    return CellType()
+
+
+def _reduce_cell(cell: CellType) -> Reduction:
+    "A closure's variable, filled after it is made because it may hold the function that it belongs to."
+    with suppress(ValueError):  # it is empty
+        return _new_cell, (), {"cell_contents": cell.cell_contents}, None, None, _set_each
+    return _new_cell, ()
+
+# %% ../../nbs/execution/05_pickler.ipynb #37148d1e
 def _new_module(name: str) -> ModuleType:
     module = ModuleType(name)
     sys.modules.setdefault(name, module)  # so that an `import` inside a function finds this one too
@@ -64,10 +108,6 @@ def _cached(parameters: dict[str, Any], function: Any) -> Any:
     return lru_cache(**parameters)(function)
 
 
-def _load_script(path: str) -> Any:
-    return torch.jit.load(path)
-
-
 def _new_lock(reentrant: bool) -> object:
     return threading.RLock() if reentrant else threading.Lock()
 
@@ -76,58 +116,58 @@ _CACHED_FUNCTION: type = type(lru_cache(print))
 _IS_REENTRANT = {type(_new_lock(reentrant)): reentrant for reentrant in (False, True)}
 _IMPORT_MACHINERY = ("__builtins__", "__loader__", "__spec__", "__warningregistry__")
 
-# %% ../../nbs/execution/05_pickler.ipynb #6ad50a0f
+
 class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
     "cloudpickle, mended for models."
 
-    manifest: Manifest
-
-    @classmethod
-    def using(cls, manifest: Manifest) -> type["ModelPickler"]:
-        "A pickler class that needs no further argument, as `torch.save` wants."
-        return type(cls.__name__, (cls,), {"manifest": manifest})
+    def __init__(self, file: IO[bytes], manifest: Manifest) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.manifest = manifest
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return (Tensor.to_mkldnn, (value.to_dense(),)) if value.is_mkldnn else NotImplemented
         if isinstance(value, type | FunctionType):
             self._note_origin(value)
-        return reducers.reduce_op(value) or self._reduce(value) or super().reducer_override(value)
+        ours = self.manifest.storages.reduce(value) or self._reduce_torch(value) or self._reduce_python(value)
+        return ours or super().reducer_override(value)
 
     def _note_origin(self, code: type | FunctionType) -> None:
         name = code.__module__ or "__main__"
+        if isinstance(code, type):
+            self.manifest.classes.add(code)
         if not is_user_module(name):
             self.manifest.libraries.add(name)
-            if isinstance(code, type):
-                self.manifest.classes.add(code)
         elif name in sys.modules and name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(sys.modules[name])
             self.manifest.registered.append(sys.modules[name])
 
-    def _reduce(self, value: Any) -> Reduction | None:
+    def _reduce_torch(self, value: Any) -> Reduction | None:
         if is_script(value):
-            self.manifest.scripts += 1
-            path = str(self.manifest.folder / f"script-{self.manifest.scripts}.pt")
-            value.save(path)
-            return _load_script, (path,)
-        if reducers.dynamo_context(value) and not self._has_library_name(value):
+            return self.manifest.storages.reduce_script(value)
+        if reducers.dynamo_context(value) and not (isinstance(value, FunctionType) and _is_found_by_name(value)):
             return reducers.reduce_compiled(value)
         if isinstance(value, nn.Module) and not reducers.pickles_itself(value):
             return reducers.reduce_module(value)
+        return reducers.reduce_op(value)
+
+    def _reduce_python(self, value: Any) -> Reduction | None:
         if isinstance(value, ModuleType):
             return self._reduce_python_module(value)
-        if isinstance(value, FunctionType) and (is_user_function(value) or value in self.manifest.by_value):
-            return self._reduce_by_value(value)
+        if isinstance(value, FunctionType):
+            return self._reduce_function(value)
+        if isinstance(value, CodeType):  # cloudpickle would drop the file's name, which a reason needs
+            if value.co_filename in linecache.cache:
+                lines = linecache.getlines(value.co_filename)
+                self.manifest.sources[value.co_filename] = (0, None, lines, value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, CellType):
+            return _reduce_cell(value)
         if type(value) is _CACHED_FUNCTION and is_user_function(value.__wrapped__):
             return _cached, (value.cache_parameters(), value.__wrapped__)
         if type(value) is weakref.ref and value() is not None:
             return weakref.ref, (value(),)
         return (_new_lock, (_IS_REENTRANT[type(value)],)) if type(value) in _IS_REENTRANT else None
-
-    @staticmethod
-    def _has_library_name(value: Any) -> bool:
-        owner = sys.modules.get(value.__module__) if isinstance(value, FunctionType) else None
-        return bool(owner and not is_user_module(owner.__name__) and getattr(owner, value.__name__, None) is value)
 
     def _reduce_python_module(self, module: ModuleType) -> Reduction:
         if is_user_module(module.__name__):
@@ -136,17 +176,18 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.manifest.libraries.add(module.__name__)
         return importlib.import_module, (module.__name__,)
 
-    def _reduce_by_value(self, function: FunctionType) -> Reduction:
-        filename = function.__code__.co_filename
-        if filename in linecache.cache:
-            self.manifest.sources[filename] = (0, None, linecache.getlines(filename), filename)
-        # cloudpickle has no public way to send one function by value, and would find a patched one by its name.
-        reduction: Reduction = self._dynamic_function_reduce(function)
-        return reduction
+    def _reduce_function(self, function: FunctionType) -> Reduction | None:
+        if is_user_function(function) and _is_found_by_name(function):
+            # A patch that took a library function's name. cloudpickle has no public way to send it by value.
+            reduction: Reduction = self._dynamic_function_reduce(function)
+            return reduction
+        library = _library_of(function)
+        if library and (function in self.manifest.by_value or not _is_found_by_name(function)):
+            return _reduce_library_function(function, library)
+        return None
 
 
 def dumps(value: object, manifest: Manifest) -> bytes:
-    "A small object, pickled."
-    buffer = io.BytesIO()
-    ModelPickler.using(manifest)(buffer).dump(value)
+    "`value`, pickled. Its tensors stay in the manifest's folder."
+    ModelPickler(buffer := io.BytesIO(), manifest).dump(value)
     return buffer.getvalue()

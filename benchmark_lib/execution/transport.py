@@ -16,7 +16,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -42,7 +41,6 @@ class Surroundings:
     environ: dict[str, str]
     directory: str
     libraries: list[str]
-    device: Device | None
     accelerator: Device | None
 
     def enter(self, temporary: Path, **environ: str) -> None:
@@ -70,12 +68,18 @@ class _TorchState:
     sources: dict[str, Any]
 
 # %% ../../nbs/execution/07_transport.ipynb #fdb0afa0
-def _registries() -> dict[tuple[str, str], dict[Any, Any]]:
+_RECORDABLE_OUTPUTS = ("transformers.utils.output_capturing", "_CAN_RECORD_REGISTRY")
+
+
+def _registries(classes: set[type]) -> dict[tuple[str, str], dict[Any, Any]]:
     names = [
         (module_hooks.__name__, name) for name in vars(module_hooks) if re.fullmatch(r"_global_\w+_hooks\w*", name)
     ]
     names.append(("benchmark_lib.profilers.compute", "REGISTERED_MACS"))
-    return {(module, name): table for module, name in names if (table := getattr(sys.modules[module], name))}
+    tables = {(module, name): dict(getattr(sys.modules[module], name)) for module, name in names}
+    recordable = getattr(sys.modules.get(_RECORDABLE_OUTPUTS[0]), _RECORDABLE_OUTPUTS[1], {})
+    tables[_RECORDABLE_OUTPUTS] = {key: recordable[key] for key in map(str, classes) if key in recordable}
+    return {address: table for address, table in tables.items() if table}
 
 
 def _compiler_config() -> str:
@@ -96,9 +100,10 @@ def search_path() -> list[str]:
 # %% ../../nbs/execution/07_transport.ipynb #baa42d25
 def pack(job: Job, folder: Path) -> None:
     "Write `job` into `folder`."
-    with open_manifest(folder) as manifest, open(folder / "job", "wb") as file:
-        pickling: Any = SimpleNamespace(__name__=__name__, Pickler=ModelPickler.using(manifest))
-        torch.save((job, _registries()), file, pickle_module=pickling, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    with open_manifest(folder, job.device) as manifest, open(folder / "job", "wb") as file:
+        pickler = ModelPickler(file, manifest)
+        pickler.dump(job)
+        pickler.dump(_registries(manifest.classes))
         definitions = []
         for op in custom_ops().values():
             if is_user_function(custom_op_source(op)):
@@ -115,7 +120,7 @@ def pack(job: Job, folder: Path) -> None:
     (folder / "state").write_bytes(pickle.dumps(state))
     # Compiled kernels outlive the job's folder, so that the next job need not compile them again.
     environ = {"TORCHINDUCTOR_CACHE_DIR": str(folder.parent / "kernels"), **os.environ}
-    surroundings = Surroundings(search_path(), environ, os.getcwd(), sorted(libraries), job.device, job.accelerator())
+    surroundings = Surroundings(search_path(), environ, os.getcwd(), sorted(libraries), job.accelerator())
     (folder / "surroundings").write_bytes(pickle.dumps(surroundings))
 
 
@@ -125,7 +130,7 @@ def read_surroundings(folder: Path) -> Surroundings:
     return surroundings
 
 
-def unpack_job(folder: Path, device: Device | None) -> Job:
+def unpack_job(folder: Path) -> Job:
     "Make this process like the caller's, and load the job into it."
     state: _TorchState = pickle.loads((folder / "state").read_bytes())
     apply_settings(state.settings)
@@ -136,14 +141,10 @@ def unpack_job(folder: Path, device: Device | None) -> Job:
             torch.ops.load_library(path)
     for definition in state.custom_ops:
         pickle.loads(definition)
-
-    def place(storage: Any, location: str) -> Any:
-        "Weights from an accelerator go straight to the job's device, and never to a card that it does not need."
-        target = str(device.torch_device) if device and location not in ("cpu", "meta") else location
-        return torch.serialization.default_restore_location(storage, target)
-
-    job: Job
-    job, registries = torch.load(folder / "job", map_location=place, weights_only=False)
+    with open(folder / "job", "rb") as file:
+        unpickler = pickle.Unpickler(file)
+        job: Job = unpickler.load()
+        registries = unpickler.load()
     for (module, name), table in registries.items():
         getattr(import_module(module), name).update(table)
     apply_patches(state.patches)

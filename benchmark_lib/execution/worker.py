@@ -117,7 +117,7 @@ def _start_device(device: Device | None, folder: Path, forked: bool) -> None:
     if device:
         try:
             torch.zeros(1, device=device.torch_device)
-        except RuntimeError:
+        except (RuntimeError, AssertionError):  # the second is from a torch that was built without it
             if not forked:
                 raise
             os.execv(sys.executable, python_command("worker", "work", str(folder)))
@@ -128,12 +128,12 @@ def _load_and_run(folder: Path, outbox: Outbox, forked: bool) -> None:
     surroundings.enter(folder)
     try:
         _start_device(surroundings.accelerator, folder, forked)
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:
         outbox.send(Failed(None, "unavailable", f"The device could not be started: {error}"))
         return
     outbox.send(Working("loading"))
     try:
-        job = unpack_job(folder, surroundings.device)
+        job = unpack_job(folder)
     except Exception as error:
         failure = explain(error)
         no_room = Failed(None, "out_of_memory", NO_ROOM_FOR_A_COPY)

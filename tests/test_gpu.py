@@ -1,0 +1,97 @@
+"""What only a real CUDA device can show."""
+
+import pytest
+import torch
+from helpers import QUICK, all_finite, build_case, mlp, quick_benchmark
+from torch import nn
+from torch.ao import quantization
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import benchmark_lib as bl
+from benchmark_lib.core import device_supported
+
+pytestmark = pytest.mark.gpu
+MIB = 2**20
+X = torch.ones(2, 16)
+
+
+@pytest.mark.parametrize("isolate", [True, False])
+def test_all_metrics_on_both_devices_leave_the_model_where_it_was(isolate):
+    for home in ("cpu", "cuda"):
+        model = mlp().to(home)
+        result = bl.benchmark(model, X.to(home), isolate=isolate, strict=True, **QUICK)
+        assert result.devices == ["cpu", "cuda"] and all(all_finite(record) for *_, record in result.records())
+        assert result.energy["cuda"].source == "nvml"
+        assert result.environment["device.cuda"] == torch.cuda.get_device_name()
+        assert {parameter.device.type for parameter in model.parameters()} == {home}
+
+
+def test_the_zoo_runs_with_the_same_count_or_is_gated(case):
+    name, model, inputs, macs, _ = case
+    result, _ = quick_benchmark(model, inputs, devices="cuda", metrics=("compute", "speed"), isolate=False)
+    if not device_supported(model, "cuda"):
+        assert result.speed["cuda"].status == "unsupported"
+    elif name == "jit_frozen":  # its weights are constants of the graph, and do not move
+        assert result.speed["cuda"].status == "failed"
+    else:
+        assert (result.speed["cuda"].status, result.compute.macs) == ("ok", macs)
+
+
+def test_models_that_must_not_be_gated_run_in_a_worker():
+    models = pytest.importorskip("torchvision.models")
+    cases = [(models.resnet18(), torch.randn(1, 3, 224, 224)), (quantization.MinMaxObserver(), X)]
+    for model, sample in [*cases, build_case("qat_prepared")[:2], build_case("ao_int8_weight_only")[:2]]:
+        assert all_finite(bl.measure_speed(model, sample, device="cuda", **QUICK))
+
+
+@pytest.mark.parametrize("width", [20, 64])
+@pytest.mark.parametrize("kernel", [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
+def test_each_attention_kernel_has_the_same_count(kernel, width):
+    tokens = torch.ones(2, 4, 32, width, dtype=torch.half, device="cuda")
+    with sdpa_kernel(kernel):
+        record = bl.measure_compute(nn.functional.scaled_dot_product_attention, (tokens,) * 3, isolate=False)
+    assert (record.macs, record.uncounted) == (2 * 8 * 32 * 32 * width, ())
+
+
+def test_a_device_side_assert_leaves_the_callers_context_usable():
+    mine = torch.ones(4, device="cuda")
+    result, warned = quick_benchmark(nn.Embedding(4, 4), torch.tensor([9]), devices="cuda", metrics="speed")
+    assert result.speed["cuda"].status == "failed" and "device-side assert" in warned[0]
+    assert mine.sum().item() == 4 and all_finite(bl.measure_speed(mlp(), X, device="cuda", **QUICK))
+
+
+def test_running_out_of_gpu_memory():
+    result, _ = quick_benchmark(lambda x: x.new_empty(2**42), X, devices="cuda", metrics="speed")
+    assert result.speed["cuda"].status == "out_of_memory"
+
+
+def test_work_on_one_device_is_not_filed_under_the_other():
+    on_cpu, _ = quick_benchmark(lambda: X @ X.T, (), devices="cuda", metrics="speed")
+    on_gpu, _ = quick_benchmark(lambda x: x.cuda().sum(), X, devices="cpu", metrics="speed")
+    assert on_cpu.speed["cuda"].status == on_gpu.speed["cpu"].status == "unsupported"
+
+
+@pytest.mark.parametrize("isolate", [True, False])
+@pytest.mark.parametrize("mib", [0.25, 3, 1024])
+def test_a_constructed_peak_is_exact_whatever_else_is_on_the_card(mib, isolate):
+    ballast = torch.empty(64 * MIB, device="cuda")
+    memory = bl.measure_memory(
+        lambda x: x.new_empty(int(mib * MIB) // 4), torch.ones(MIB // 4), device="cuda", isolate=isolate
+    )
+    assert (memory.activations_mib, memory.peak_mib, memory.growth_mib) == (mib, mib + 1, 0)
+    del ballast
+
+
+def test_a_leak_on_the_card():
+    kept = []
+    assert bl.measure_memory(lambda x: kept.append(x + 1), torch.ones(MIB // 4), device="cuda").growth_mib == 1
+
+
+def test_a_tiny_op_is_launch_bound():
+    speed = bl.measure_speed(torch.add, (X, X), device="cuda", flush_cache=True)
+    assert 0 < speed.device_ms < speed.p50_ms and any("Launch-bound" in note for note in speed.notes)
+
+
+def test_layers():
+    frame = bl.profile_layers(mlp(), X, device="cuda", steps=5).to_dataframe()
+    assert frame["macs"].sum() == 640 and (frame["time_ms"] > 0).all()
