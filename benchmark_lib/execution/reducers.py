@@ -44,7 +44,7 @@ def reduce_module(module: nn.Module) -> Reduction:
         if "_guards_fn" not in module._modules:  # then an exported module would check its inputs against the graph
             attributes["validate_inputs"] = False
     if type(module).__name__ == "GuardsFn":  # an exported module's input checks, wrapped for the compiler's sake
-        attributes["forward"] = inspect.unwrap(module.forward)
+        attributes["forward"] = inspect.getclosurevars(module.forward).nonlocals.get("func", module.forward)
     return _blank, (type(module),), attributes, None, None, set_attributes
 
 # %% ../../nbs/execution/04_reducers.ipynb #b7554a41
