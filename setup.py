@@ -15,6 +15,7 @@ setup(
     python_requires=f">={settings['min_python']}",
     install_requires=settings["requirements"].split(),
     extras_require={name: packages.split() for name, packages in config["extras"].items()},
+    entry_points={"console_scripts": [settings["console_script"]]},
     packages=find_packages(include=["benchmark_lib*"]),
     package_data={"benchmark_lib": ["py.typed"]},
 )

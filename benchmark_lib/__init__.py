@@ -4,13 +4,23 @@
 
 # %% auto #0
 __all__ = ['benchmark', 'measure_size', 'measure_compute', 'measure_speed', 'measure_memory', 'measure_energy', 'profile_layers',
-           'register_macs', 'Inputs', 'Inference', 'BenchmarkResult', 'BenchmarkError', 'UnsupportedDeviceError',
-           'BenchmarkWarning']
+           'compare', 'compare_backends', 'sweep', 'sweep_batch_sizes', 'sweep_threads', 'load', 'check',
+           'register_macs', 'Candidate', 'Inputs', 'Inference', 'Training', 'Generation', 'Compile', 'CudaGraph',
+           'OnnxRuntime', 'BenchmarkResult', 'Comparison', 'Sweep', 'LayerProfile', 'BenchmarkError',
+           'UnsupportedDeviceError', 'BenchmarkWarning']
 
 # %% ../nbs/99_api.ipynb #a45d1301
+from .backends.compiled import Compile
+from .backends.cuda_graph import CudaGraph
+from .backends.onnx import OnnxRuntime
+from .candidates import Candidate
+from .comparing import compare, compare_backends
+from .comparison import Comparison
 from .environment import own_version as _own_version
 from .errors import BenchmarkError, BenchmarkWarning, UnsupportedDeviceError
+from .gate import check
 from .inputs import Inputs
+from .layer_profile import LayerProfile
 from benchmark_lib.measure import (
     benchmark,
     measure_compute,
@@ -22,7 +32,12 @@ from benchmark_lib.measure import (
 )
 from .profilers.compute import register_macs
 from .results import BenchmarkResult
+from .storage import load
+from .sweep_result import Sweep
+from .sweeps.running import sweep, sweep_batch_sizes, sweep_threads
 from .workloads.base import Inference
+from .workloads.generation import Generation
+from .workloads.training import Training
 
 __version__ = _own_version()
 _all_ = [
@@ -33,10 +48,26 @@ _all_ = [
     "measure_memory",
     "measure_energy",
     "profile_layers",
+    "compare",
+    "compare_backends",
+    "sweep",
+    "sweep_batch_sizes",
+    "sweep_threads",
+    "load",
+    "check",
     "register_macs",
+    "Candidate",
     "Inputs",
     "Inference",
+    "Training",
+    "Generation",
+    "Compile",
+    "CudaGraph",
+    "OnnxRuntime",
     "BenchmarkResult",
+    "Comparison",
+    "Sweep",
+    "LayerProfile",
     "BenchmarkError",
     "UnsupportedDeviceError",
     "BenchmarkWarning",

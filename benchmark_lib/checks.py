@@ -14,8 +14,8 @@ from numbers import Integral, Real
 def check_choice(what: str, value: object, choices: Collection[str], error: type[Exception] = ValueError) -> None:
     "Raise unless `value` is one of `choices`, naming them and the nearest."
     if not (isinstance(value, str) and value in choices):
-        nearest = difflib.get_close_matches(str(value), choices, n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        nearest = difflib.get_close_matches(str(value), choices, n=1 if len(choices) < 20 else 3)
+        hint = f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
         raise error(f"Unknown {what} {value!r}.{hint} Choose from {', '.join(map(repr, choices))}.")
 
 

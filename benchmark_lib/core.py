@@ -27,7 +27,7 @@ _PACKED_CLASS = re.compile(r"\.classes\.(quantized|rnn|sparse)\.")
 
 def is_packed(value: object) -> bool:
     "Whether `value` is a weight that a quantized engine has packed."
-    return isinstance(value, torch.ScriptObject) and bool(_PACKED_CLASS.search(value._type().qualified_name()))  # type: ignore[attr-defined]
+    return isinstance(value, torch.ScriptObject) and bool(_PACKED_CLASS.search(value._type().qualified_name()))
 
 
 def _graph_ops(part: object) -> list[str]:

@@ -80,9 +80,14 @@ class Device:
         "Equal to the `.device` of a tensor that is here."
         return torch.device(self.kind, self.index) if self.is_accelerator else torch.device(self.kind)
 
+    @property
+    def is_present(self) -> bool:
+        "Whether this machine has the device."
+        return not self.is_accelerator or bool(self.index < _backend(self.kind).device_count())
+
     def ensure_present(self) -> None:
         "Raise unless this machine has the device."
-        if self.is_accelerator and self.index >= _backend(self.kind).device_count():
+        if not self.is_present:
             raise BenchmarkError(
                 f"This machine has no {self.name} device. Pass `devices=` from {available_devices()}.", "unavailable"
             )

@@ -4,15 +4,16 @@
 
 # %% auto #0
 __all__ = ['benchmark', 'measure_one', 'measure_size', 'measure_compute', 'measure_speed', 'measure_memory', 'measure_energy',
-           'profile_layers']
+           'profile_layers', 'lists_options']
 
-# %% ../nbs/19_measure.ipynb #2a7f817b
-from collections.abc import Iterable
+# %% ../nbs/19_measure.ipynb #9f36b5f6
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from fastcore.meta import delegates
 
+from .backends.base import Backend
 from .checks import check_count
 from .devices import Device
 from .execution.job import Subject
@@ -34,6 +35,7 @@ def benchmark(
     devices: Devices = None,  # by default the CPU and the first accelerator
     name: str | None = None,  # by default the model's class
     workload: Workload = Inference(),  # noqa: B008 (it is frozen)
+    backend: str | Backend = "eager",  # "compile", "cuda_graph", "onnxruntime", or an object with options
     precision: str | None = None,  # "bf16" or "fp16" autocasts
     threads: int | None = None,  # by default the caller's count
     warmup: int | None = None,  # calls after the first and before timing; by default until the timings settle
@@ -53,6 +55,7 @@ def benchmark(
         raise TypeError(f"`name` must be a string, not {name!r}.")
     options = Options(
         workload=workload,
+        backend=backend,  # type: ignore[arg-type]
         precision=precision,
         threads=threads,
         warmup=warmup,
@@ -133,12 +136,19 @@ def profile_layers(
     **kwargs: Any,
 ) -> LayerProfile:
     "The parameters, MACs and time of each module."
+    if kwargs.get("backend", "eager") != "eager":
+        raise ValueError("A backend runs no modules to profile. `profile_layers` takes only backend='eager'.")
     if depth is not None:
         check_count("depth", depth, least=0)
     profile = measure_one("layers", LayerProfile, model, sample, device, kwargs)
     return profile if depth is None else profile.at_depth(depth)
 
 
-# Lists the options in each signature, for help and for completion in a notebook.
-for _entry in (measure_size, measure_compute, measure_speed, measure_memory, measure_energy, profile_layers):
-    delegates(benchmark, but=["sample", "metrics", "devices", "name", "strict"])(_entry)
+def lists_options(entry: Callable[..., object], but: Sequence[str] = ()) -> None:
+    "Show `benchmark`'s options in place of an entry's `**kwargs`, for help and for completion in a notebook."
+    delegates(benchmark, but=["metrics", "devices", "name", *but])(entry)
+
+
+for _entry in (measure_size, measure_compute, measure_speed, measure_memory, measure_energy):
+    lists_options(_entry, but=["strict"])
+lists_options(profile_layers, but=["strict", "backend"])

@@ -10,7 +10,7 @@ import inspect
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,8 @@ from .environment import describe_environment
 from .errors import BenchmarkError, BenchmarkWarning, Status, UnsupportedDeviceError
 from .execution.events import Described, Emit, Event, Failed, Measured, Working
 from .execution.isolation import UnsendableError, run_isolated
-from .execution.job import PROFILERS, Job, Subject, run_job
+from .execution.job import Job, Subject
+from .execution.work_loop import PROFILERS, run_job
 from .options import Options
 from .progress import Progress
 from .records import Record
@@ -63,11 +64,12 @@ def warn(message: str) -> None:
     warnings.warn(message, BenchmarkWarning, stacklevel=level)
 
 
-def report_failures(outcomes: dict[str, Outcome], strict: bool) -> None:
+def report_failures(outcomes: Mapping[str, Outcome | BenchmarkResult], strict: bool) -> None:
     "Warn once for each cause of failure in the named outcomes or, if `strict`, raise the first."
     causes: dict[tuple[Status, str], list[tuple[str, Key]]] = {}
     for name, outcome in outcomes.items():
-        for key, record in outcome.records.items():
+        records = outcome.records if isinstance(outcome, Outcome) else {(m, d): r for m, d, r in outcome.records()}
+        for key, record in records.items():
             if record.status != "ok":
                 causes.setdefault((record.status, record.reason), []).append((name, key))
     for (status, reason), victims in causes.items():
@@ -129,23 +131,30 @@ def run_on_devices(
     options: Options,  # for what the caller decides: `isolate`, `timeout` and `strict`
     progress: Progress,
     label: str = "",  # for the progress line
+    excluded: Mapping[str, BenchmarkError] | None = None,  # devices that are known to be hopeless
 ) -> Outcome:
     "A record for every metric and device. The caller passes the outcome to `report_failures`."
     known = [] if callable(subjects) else subjects
     outcome = Outcome(setup=known[0].describe() if known else options.describe())
     on_device = tuple(metric for metric in metrics if PROFILERS[metric].on_device)
     anywhere = tuple(metric for metric in metrics if metric not in on_device)
-    usable = []
+    usable, used = [], [options, *(subject.options for subject in known)]
+    imports = {name for part in used for name in (*part.workload.imports, *part.backend.imports)}
+    imports |= {name for metric in metrics for name in PROFILERS[metric].imports}
     for device in devices if on_device else ():
         try:
             for subject in known:
                 subject.ensure_supported(device)
             device.ensure_present()
+            if excluded and device.name in excluded:
+                raise excluded[device.name]
             usable.append(device)
         except BenchmarkError as error:
             outcome.fail(on_device, device, error.status, str(error))
-    jobs = [Job(subjects, device, on_device + (() if index else anywhere)) for index, device in enumerate(usable)]
-    for job in jobs or ([Job(subjects, None, anywhere)] if anywhere else []):
+    jobs = [
+        Job(subjects, device, on_device + (() if index else anywhere), imports) for index, device in enumerate(usable)
+    ]
+    for job in jobs or ([Job(subjects, None, anywhere, imports)] if anywhere else []):
         if options.strict and any(record.status != "ok" for record in outcome.records.values()):
             break
         _run(job, options, outcome, progress, label)

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Forward', 'PRECISIONS', 'Listener', 'set_training', 'Step']
 
-# %% ../nbs/16_step.ipynb #6be525f4
+# %% ../nbs/16_step.ipynb #e05ca6d7
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from math import nan
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,12 +25,18 @@ Forward = Callable[..., Any]
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Listener(Protocol):
+class Listener(ABC):
     "Told of each round of timed calls, so that it can measure something else over the same calls."
 
+    @abstractmethod
     def start(self) -> None: ...
 
+    @abstractmethod
     def stop(self, calls: int) -> None: ...
+
+    def doubts(self) -> list[str]:
+        "Notes on the timing, from what it saw."
+        return []
 
 
 def set_training(model: object, training: bool) -> None:
@@ -50,6 +57,8 @@ class Step:
         self.call = device.to_completion(self.eager)  # as the backend executes it, returning when the work is done
         self.prepare_ms = self.first_call_ms = self.first_call_ended_s = nan
         self.notes: list[str] = []  # doubts about the speed that arose before it was timed
+        self.restructure: Callable[[object], object] = lambda output: output  # from the backend's form to eager's
+        self.matches_eager: bool | None = None
         self.inputs_were_finite = True  # before the first call
         self.hidden_memory = ""  # why the allocator does not see what a call allocates, if it does not
         self.owns_process = False  # whether process-wide changes are harmless
@@ -71,12 +80,33 @@ class Step:
         return cast_forward if self.precision else forward
 
     @contextmanager
+    def checking(self, precision: str | None) -> Iterator[None]:
+        "A context for calls that are made only to compare their outputs, at `precision`."
+        asked_for, self.precision = self.precision, precision
+        try:
+            yield
+        finally:
+            self.precision = asked_for
+
+    @contextmanager
     def active(self) -> Iterator[None]:
         "The modes that calls must be made in. They are entered once, so they cost a call nothing."
         set_training(self.model, self.trains)
-        with self.device.selected(), torch.set_grad_enabled(self.trains):
+        with self.device.selected(), torch.inference_mode(False) if self.trains else torch.no_grad():
             yield
 
     def resident(self) -> list[Tensor]:
         "The tensors, other than packed weights, that stay alive between calls."
         return reachable_tensors([self.model, self.inputs.args, self.inputs.kwargs])
+
+    def speed_figures(self, p50_ms: float, batch_size: int) -> dict[str, Any]:
+        "What this kind of step adds to a speed record, once it has been timed."
+        return {}
+
+    def memory_figures(self) -> dict[str, Any]:
+        "What it adds to a memory record."
+        return {}
+
+    def energy_figures(self, joules: float, batch_size: int) -> dict[str, Any]:
+        "What it adds to an energy record."
+        return {}

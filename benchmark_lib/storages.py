@@ -55,7 +55,7 @@ def bytes_by_dtype(tensors: Iterable[Tensor]) -> dict[str, int]:
             size_bytes = min(limit, view.numel() * view.element_size())
             totals[str(view.dtype).removeprefix("torch.")] += size_bytes
             limit -= size_bytes
-    return {dtype: size_bytes for dtype, size_bytes in totals.most_common() if size_bytes}
+    return dict(+totals)
 
 
 def stored_bytes(tensors: Iterable[Tensor]) -> int:

@@ -49,7 +49,8 @@ def test_the_zoo(case):
 
 @pytest.mark.parametrize(
     "name",
-    "resnet18 mobilenet_v2 efficientnet_b0 convnext_tiny swin_t vit_b_16 quantized_resnet18 quantized_mobilenet_v2".split(),
+    "resnet18 mobilenet_v2 efficientnet_b0 convnext_tiny swin_t vit_b_16".split()
+    + ["quantized_resnet18", "quantized_mobilenet_v2"],
 )
 def test_torchvisions_published_figures(name, monkeypatch):
     models = pytest.importorskip("torchvision.models")

@@ -95,3 +95,44 @@ def test_a_tiny_op_is_launch_bound():
 def test_layers():
     frame = bl.profile_layers(mlp(), X, device="cuda", steps=5).to_dataframe()
     assert frame["macs"].sum() == 640 and (frame["time_ms"] > 0).all()
+
+
+def test_a_cuda_graph_reads_its_inputs():
+    for precision in (None, "fp16"):
+        speed = bl.measure_speed(mlp(), X, device="cuda", backend="cuda_graph", precision=precision, **QUICK)
+        assert speed.matches_eager is True and speed.prepare_ms > 0
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("isolate", [True, False])
+@pytest.mark.parametrize("model", [nn.Identity(), lambda x: X @ X.T], ids=["identity", "on the cpu"])
+def test_an_empty_cuda_graph_is_unsupported(model, isolate):
+    result, warned = quick_benchmark(model, X, devices="cuda", metrics="speed", backend="cuda_graph", isolate=isolate)
+    assert result.speed["cuda"].status == "unsupported" and len(warned) == 1 and "empty" in warned[0]
+
+
+def test_a_model_that_cannot_be_captured():
+    with pytest.raises(bl.UnsupportedDeviceError, match="cannot be captured"):
+        bl.measure_speed(lambda x: x * x.sum().item(), X, device="cuda", backend="cuda_graph")
+
+
+def test_compile_and_onnxruntime():
+    assert bl.measure_speed(mlp(), X, device="cuda", backend="compile", **QUICK).matches_eager
+    if "CUDAExecutionProvider" in pytest.importorskip("onnxruntime").get_available_providers():
+        assert bl.measure_speed(mlp(), X, device="cuda", backend="onnxruntime", **QUICK).matches_eager
+    else:
+        assert quick_benchmark(mlp(), X, devices="cuda", backend="onnxruntime")[0].speed["cuda"].status == "unavailable"
+
+
+@pytest.mark.parametrize("name", ["qat_prepared", "lstm_bidir_2layer", "gru", "sdpa", "conv_grouped"])
+def test_training_has_the_cpus_count(name):
+    model, inputs, *_ = build_case(name)
+    result = bl.benchmark(model, inputs, workload=bl.Training(), devices="cuda", strict=True, **QUICK)
+    assert result.compute.macs == bl.measure_compute(model, inputs, workload=bl.Training()).macs
+    assert result.speed["cuda"].backward_ms > 0 and result.memory["cuda"].gradients_mib > 0
+
+
+def test_a_sweep_gates_an_int8_model_that_is_built_in_the_worker():
+    with pytest.warns(bl.BenchmarkWarning, match="CPU-only"):
+        found = bl.sweep(lambda name: build_case(name)[:2], {"name": ["int8_static_eager"]}, devices="cuda", **QUICK)
+    assert found.results[0].speed["cuda"].status == "unsupported" and found.results[0].compute.macs > 0

@@ -11,10 +11,11 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # Each module may import only from earlier entries, and from its own sub-package.
 ORDER = """errors checks units devices origins torchscript reach core inputs settings environment stats storages weights
-records layer_profile results progress step workloads backends sensors options profilers execution runner measure
-reporting __init__""".split()
+records agreement layer_profile columns exportable results comparison sweep_result progress step workloads backends
+sensors options profilers execution runner measure candidates comparing storage sweeps gate reporting cli __main__
+__init__""".split()
 # A record reaches these only inside the methods that show or save it.
-LATE_IMPORTS = {"reporting"}
+LATE_IMPORTS = {"reporting", "storage"}
 
 
 def test_modules_import_only_from_earlier_ones():
@@ -64,7 +65,9 @@ def test_it_runs_when_installed_outside_the_checkout(tmp_path, source):
     # The dependencies are borrowed from this environment; its editable install is not, since .pth files do not nest.
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    code = "import torch, benchmark_lib as b; print(b.__file__, b.benchmark(torch.nn.Linear(8, 4), torch.ones(8), strict=True, steps=3))"
+    code = "import torch, benchmark_lib as b\n"
+    code += "print(b.__file__, b.benchmark(torch.nn.Linear(8, 4), torch.ones(8), strict=True, steps=3))"
     output = run(python, "-c", code)
     assert output.startswith(str(packages)) and re.search(r"Parameters +36", output)
     assert (packages / "benchmark_lib/py.typed").exists()
+    assert "layers" in run(tmp_path / "env/bin/benchmark-lib", "--help")

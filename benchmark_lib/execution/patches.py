@@ -80,9 +80,9 @@ def _is_misplaced(owner: Any, name: str, function: Any) -> bool:
     return isinstance(function, FunctionType | BuiltinFunctionType | type) and function.__name__ != name
 
 
-def _module_classes(cls: type = nn.Module) -> Iterator[type]:
+def _module_classes(cls: type[nn.Module] = nn.Module) -> Iterator[type]:
     yield cls
-    for subclass in type.__subclasses__(cls):
+    for subclass in cls.__subclasses__():
         yield from _module_classes(subclass)
 
 

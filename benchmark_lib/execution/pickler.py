@@ -15,7 +15,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import attrgetter
@@ -24,7 +24,6 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
-import torch
 from torch import Tensor, nn
 
 from ..devices import Device
@@ -48,9 +47,9 @@ class Manifest:
 
 
 @contextmanager
-def open_manifest(folder: Path, device: Device | None = None) -> Iterator[Manifest]:
-    "A manifest that keeps tensors in `folder`, and after which cloudpickle's registry is as it was."
-    with open(folder / "storages", "wb") as file:
+def open_manifest(folder: Path | None, device: Device | None = None) -> Iterator[Manifest]:
+    "A manifest that keeps tensors in `folder`, or in the pickle, and after which cloudpickle's registry is as it was."
+    with open(folder / "storages", "wb") if folder else nullcontext() as file:
         manifest = Manifest(StorageFile(file, device))
         try:
             yield manifest
@@ -112,7 +111,7 @@ def _new_lock(reentrant: bool) -> object:
     return threading.RLock() if reentrant else threading.Lock()
 
 
-_CACHED_FUNCTION: type = type(lru_cache(print))
+_CACHED_FUNCTION: Any = type(lru_cache(print))
 _IS_REENTRANT = {type(_new_lock(reentrant)): reentrant for reentrant in (False, True)}
 _IMPORT_MACHINERY = ("__builtins__", "__loader__", "__spec__", "__warningregistry__")
 
@@ -163,7 +162,7 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, CellType):
             return _reduce_cell(value)
-        if type(value) is _CACHED_FUNCTION and is_user_function(value.__wrapped__):
+        if isinstance(value, _CACHED_FUNCTION) and is_user_function(value.__wrapped__):
             return _cached, (value.cache_parameters(), value.__wrapped__)
         if type(value) is weakref.ref and value() is not None:
             return weakref.ref, (value(),)

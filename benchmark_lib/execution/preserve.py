@@ -106,7 +106,7 @@ def _use_stand_ins(modules: list[nn.Module], back_up: bool) -> None:
                 if tensor is None or type(tensor) in (Tensor, nn.Parameter):
                     continue
                 if isinstance(tensor, nn.UninitializedBuffer):  # the one kind that cannot be copied
-                    stand_ins[id(tensor)] = nn.UninitializedBuffer(device=tensor.device, dtype=tensor.dtype)
+                    stand_ins[id(tensor)] = nn.UninitializedBuffer().to(tensor.device, tensor.dtype)
                 elif id(tensor) not in stand_ins:
                     stand_ins[id(tensor)] = copy.deepcopy(tensor) if back_up else copy.copy(tensor)
                 table[name] = stand_ins[id(tensor)]

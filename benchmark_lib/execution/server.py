@@ -9,6 +9,7 @@ __all__ = ['START_METHOD', 'kill_family', 'serve', 'Server', 'current_server']
 import atexit
 import gc
 import os
+import select
 import shutil
 import signal
 import subprocess
@@ -78,11 +79,22 @@ def _leave(directory: str) -> NoReturn:
     os._exit(0)
 
 
+def _caller_hung_up(within_s: float) -> bool:
+    "Tells at once that the caller is gone, unless it is on Windows or a fork of it still holds the pipe."
+    if sys.platform == "win32":
+        time.sleep(within_s)
+        return False
+    pipe = select.poll()
+    pipe.register(0, select.POLLHUP)
+    return bool(pipe.poll(1e3 * within_s))
+
+
 def _watch(caller_pid: int, directory: str) -> None:
     with suppress(psutil.NoSuchProcess):
         caller = psutil.Process(caller_pid)
         while caller.is_running() and caller.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.2)
+            if _caller_hung_up(within_s=0.2):
+                break
     _leave(directory)
 
 

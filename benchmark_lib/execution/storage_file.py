@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['StorageFile']
 
-# %% ../../nbs/execution/04_storage_file.ipynb #b30a921a
+# %% ../../nbs/execution/04_storage_file.ipynb #305249d5
 import ctypes
+import io
 import warnings
 from itertools import count
 from typing import IO, Any
@@ -22,9 +23,9 @@ def _memory_of(storage: UntypedStorage) -> Any:
     return (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
 
 
-def _read_storage(path: str, offset: int, size_bytes: int, device: str) -> UntypedStorage:
+def _read_storage(source: str | bytes, offset: int, size_bytes: int, device: str) -> UntypedStorage:
     storage = torch.empty(size_bytes, dtype=torch.uint8, device="cpu").untyped_storage()
-    with open(path, "rb") as file:
+    with open(source, "rb") if isinstance(source, str) else io.BytesIO(source) as file:
         file.seek(offset)
         file.readinto(_memory_of(storage))
     return storage if device == "cpu" else storage.to(device=torch.device(device))
@@ -44,7 +45,7 @@ def _load_script(path: str) -> Any:
 class _Written:
     "One storage's place in the file. Pickle makes it once, however many tensors share it."
 
-    def __init__(self, storage: UntypedStorage, place: tuple[str, int, int, str]) -> None:
+    def __init__(self, storage: UntypedStorage, place: tuple[str | bytes, int, int, str]) -> None:
         self.storage, self.place = storage, place  # holding the storage keeps its id from being reused
 
     def __reduce__(self) -> Reduction:
@@ -52,9 +53,9 @@ class _Written:
 
 
 class StorageFile:
-    "Writes storages to `file` as pickling meets them."
+    "Writes storages to `file` as pickling meets them. Without a file, for another machine, they stay in the pickle."
 
-    def __init__(self, file: IO[bytes], device: Device | None) -> None:
+    def __init__(self, file: IO[bytes] | None, device: Device | None) -> None:
         self.file, self.device, self.numbers = file, device, count()
         self.written: dict[int, _Written] = {}
 
@@ -68,15 +69,19 @@ class StorageFile:
         if id(storage) not in self.written:
             # What is on an accelerator goes straight to the job's device, never to a card that the job does not need.
             target = self.device.torch_device if self.device and storage.device.type != "cpu" else storage.device
-            self.written[id(storage)] = _Written(
-                storage, (self.file.name, self.file.tell(), storage.nbytes(), str(target))
-            )
             on_host = storage.cpu()
-            self.file.write(_memory_of(on_host))
+            if self.file:
+                place: Any = (self.file.name, self.file.tell(), storage.nbytes(), str(target))
+                self.file.write(_memory_of(on_host))
+            else:
+                place = (bytes(_memory_of(on_host)), 0, storage.nbytes(), "cpu")
+            self.written[id(storage)] = _Written(storage, place)
         return _typed, (self.written[id(storage)], dtype)
 
     def reduce_script(self, script: Any) -> Reduction:
         "TorchScript as an archive beside the file, since only torch can write it."
+        if not self.file:
+            raise TypeError("TorchScript cannot be sent to another machine. Load it inside `build`.")
         path = f"{self.file.name}-script-{next(self.numbers)}"
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -22,7 +22,7 @@ import torch
 from torch.nn.modules import module as module_hooks
 
 from ..devices import Device
-from .job import PROFILERS, Job
+from .job import Job
 from .patches import Patch, apply_patches, find_patches
 from .pickler import ModelPickler, dumps, open_manifest
 from .reducers import OpDefinition, custom_op_source, custom_ops
@@ -110,7 +110,7 @@ def pack(job: Job, folder: Path) -> None:
                 with suppress(Exception):  # the model may not use it, and if it does, the worker will miss it
                     definitions.append(dumps(OpDefinition(op), manifest))
         patches = find_patches(manifest)
-    libraries = manifest.libraries | _op_libraries() | {name for m in job.metrics for name in PROFILERS[m].imports}
+    libraries = manifest.libraries | _op_libraries() | set(job.imports)
     if "torch._dynamo" in sys.modules:  # counting must be able to switch it off before the model first uses it
         libraries.add("torch._dynamo")
     native = sorted(torch.ops.loaded_libraries)

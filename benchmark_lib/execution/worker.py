@@ -24,8 +24,8 @@ import torch
 
 from ..devices import Device
 from .events import Event, Failed, Working, explain
-from .job import run_job
 from .transport import NO_ROOM_FOR_A_COPY, read_surroundings, search_path, unpack_job
+from .work_loop import run_job
 from ..sensors.host_memory import flush_c_streams
 
 # %% ../../nbs/execution/08_worker.ipynb #f8850c0f

@@ -23,7 +23,7 @@ from ..inputs import tensors_in
 from .formulas import Args, formula_for
 from .free_ops import is_free, op_name
 from ..reach import reachable
-from ..records import ComputeRecord
+from ..records import ComputeRecord, largest_first
 from ..settings import changed_settings
 from ..step import Step
 from ..torchscript import graph_nodes, is_script
@@ -62,6 +62,9 @@ class OpWatcher(TorchDispatchMode):
     "A base for modes that see every op of a step."
 
     supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -154,7 +157,7 @@ def count_macs(step: Step, counter: MacCounter, call: Callable[[], object]) -> C
     return ComputeRecord(
         macs=counter.macs,
         flops=2 * counter.macs,
-        by_op=dict(counter.by_op.most_common()),
+        by_op=largest_first(counter.by_op),
         uncounted=uncounted,
         notes=tuple(notes),
     )

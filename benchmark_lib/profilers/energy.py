@@ -5,23 +5,25 @@
 # %% auto #0
 __all__ = ['Readings', 'HostTally', 'listen_for_energy', 'watts_between_steps', 'profile_energy']
 
-# %% ../../nbs/profilers/07_energy.ipynb #582a0bb8
+# %% ../../nbs/profilers/07_energy.ipynb #2f6c445f
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 from math import nan
 from statistics import fmean
 
 from ..errors import BenchmarkError
+from ..inputs import find_batch_size
 from ..options import Options
 from .timing import Timer
 from ..records import EnergyRecord
 from ..sensors import cpu_power
 from ..sensors.carbon import grid_of
 from ..sensors.nvml import Card, open_card
-from ..step import Step
+from ..step import Listener, Step
 from ..units import format_si
 
 # %% ../../nbs/profilers/07_energy.ipynb #8b7a62f8
@@ -41,7 +43,7 @@ def _record(watts: float, call_s: float, idle_watts: float, source: str, covers:
 _LEAST_HOST_S = 0.25
 
 
-class HostTally:
+class HostTally(Listener):
     "Energy, CPU time and wall time, added up over rounds of calls."
 
     def __init__(self) -> None:
@@ -135,4 +137,5 @@ def _card_energy(step: Step, options: Options) -> EnergyRecord:
 
 def profile_energy(step: Step, options: Options) -> EnergyRecord:
     "The energy of a step whose first call has been made."
-    return _card_energy(step, options) if step.device.is_accelerator else _host_energy(step, options)
+    record = _card_energy(step, options) if step.device.is_accelerator else _host_energy(step, options)
+    return replace(record, **step.energy_figures(record.joules, options.batch_size or find_batch_size(step.inputs)))

@@ -103,7 +103,7 @@ def own_times_ms(marks: _Marks) -> dict[str, float]:
 
 
 def _spans(marks: _Marks) -> tuple[tuple[str, float, float], ...]:
-    opened, spans = [], []
+    opened, spans = list[tuple[str, float]](), []
     for name, moment_ms in marks:
         if name is None:
             spans.append((*opened.pop(), moment_ms))
@@ -154,6 +154,8 @@ def _doubts(step: Step, modules: dict[str, nn.Module], profiled_ms: float, laten
         yield "Profiling changed the path taken: compiled parts ran eagerly."
     if any(map(is_script, everything)):
         yield "TorchScript takes no hooks, so the MACs and time of a script module are charged to its caller."
+    if step.trains:
+        yield "The backward pass and the update happen outside every module, so they are charged to the model itself."
     if abs(profiled_ms / latency_ms - 1) > _DISTORTED:
         yield f"The times add up to {profiled_ms / latency_ms:.0%} of the unprofiled latency. Read them as shares."
 

@@ -154,7 +154,8 @@ def profile_memory(step: Step) -> MemoryRecord:
         )
     if step.hidden_memory:
         activation_bytes = growth_bytes = nan
-    peak_bytes = resident_bytes + activation_bytes
+    peak_bytes, of_workload = resident_bytes + activation_bytes, step.memory_figures()
+    activation_bytes -= of_workload.get("gradients_mib", 0) * MIB  # they are a part of the peak in their own right
     return MemoryRecord(
         peak_mib=peak_bytes / MIB,
         weights_mib=weights_bytes / MIB,
@@ -165,4 +166,5 @@ def profile_memory(step: Step) -> MemoryRecord:
         process_growth_mib=process_growth_bytes / MIB,
         reason=step.hidden_memory,
         notes=tuple(notes),
+        **of_workload,
     )

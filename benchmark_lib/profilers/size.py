@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..reach import reachable, root_modules
-from ..records import SizeRecord
+from ..records import SizeRecord, largest_first
 from ..storages import bytes_by_dtype, stored_bytes
 from ..torchscript import is_frozen, is_script
 from ..weights import weights_of
@@ -97,7 +97,7 @@ def profile_size(model: object) -> SizeRecord:
         trainable_params=trainable,
         sparsity=zeros / params if params else 0.0,
         weight_bytes=stored_bytes(stored),
-        bytes_by_dtype=bytes_by_dtype(stored),
+        bytes_by_dtype=largest_first(bytes_by_dtype(stored)),
         disk_bytes=on_disk,
         notes=tuple(notes),
     )

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['Table', 'Remark', 'template', 'printable', 'Report']
 
-# %% ../../nbs/reporting/00_report.ipynb #0cc356a3
+# %% ../../nbs/reporting/00_report.ipynb #0436d773
 import io
+import re
 import shutil
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -54,6 +56,9 @@ _HTML = """\
 {{ '#d9822b' if remark.is_failure else 'rgba(128,128,128,.35);opacity:.8' }}">
 {%- if remark.about %}<b>{{ remark.about }}:</b> {% endif %}{{ remark.text }}</div>
 {% endfor %}
+{% if report.code %}
+<pre style="margin:10px 0;padding:8px;overflow-x:auto;background:rgba(128,128,128,.12)">{{ report.code }}</pre>
+{% endif %}
 </div>"""
 
 
@@ -70,6 +75,12 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
+def _escaped(text: str) -> str:
+    "`text` as Markdown shows it literally. A zero-width space keeps an @ from calling on a GitHub user."
+    literal = re.sub(r"[\\`*_\[\]<>|#~$&!]|^[-+=]|(?<=^\d)[.)]|:(?=//|\w+:)", r"\\\g<0>", printable(text))
+    return re.sub(r"^ +", lambda spaces: "&nbsp;" * len(spaces[0]), literal).replace("@", "@\u200b")
+
+
 @dataclass(frozen=True)
 class Report:
     "Everything that is shown for one result."
@@ -78,6 +89,20 @@ class Report:
     subtitle: str = ""
     tables: Sequence[Table] = field(default_factory=list)
     remarks: Sequence[Remark] = field(default_factory=list)
+    code: str = ""
+
+    def to_markdown(self) -> str:
+        "GitHub-flavoured Markdown."
+        blocks = [f"### {_escaped(self.title)}", _escaped(self.subtitle)]
+        for table in self.tables:
+            rule = [":--" if index < table.labels else "--:" for index in range(len(table.header))]
+            lines = [map(_escaped, table.header), rule, *(map(_escaped, row) for row in table.rows)]
+            blocks.append("\n".join(f"| {' | '.join(cells)} |" for cells in lines))
+        items = [(f"**{_escaped(r.about).strip()}:** " if r.about else "") + _escaped(r.text) for r in self.remarks]
+        blocks.append("\n".join(f"- {item}" for item in items))
+        if self.code:  # indented, since no text can close such a block
+            blocks += ["To use it:", textwrap.indent(self.code, "    ")]
+        return "\n\n".join(filter(None, blocks)) + "\n"
 
     def to_html(self) -> str:
         "A fragment for a notebook or a page."
@@ -109,4 +134,5 @@ class Report:
             about = f"{remark.about}: " if remark.about else ""
             item.add_row("!" if remark.is_failure else "-", text.Text(printable(about + remark.text)))
             prose.print(item)
+        output.write("\n" + "\n".join(map(printable, self.code.splitlines())))
         return "\n".join(line.rstrip() for line in output.getvalue().splitlines()).rstrip()

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from math import isfinite
 from typing import Any
 
-from ..records import ComputeRecord, EnergyRecord, MemoryRecord, Record, SizeRecord, SpeedRecord
+from ..records import RECORDS, Record, SpeedRecord
 from .figures import FIGURES, cell, is_worth_showing
 from .report import Remark, Report, Table
 from ..results import DEVICE_METRICS, MODEL_METRICS, BenchmarkResult
@@ -61,7 +61,9 @@ def describe_run(results: Iterable[BenchmarkResult]) -> str:
     "One line on the hardware and versions behind `results`."
     parts: list[str] = []
     for environment in (result.environment for result in results if result.environment):
-        cards = [value for key, value in environment.items() if key.startswith("device.") and isinstance(value, str)]
+        cards = [
+            value for key, value in sorted(environment.items()) if key.startswith("device.") and isinstance(value, str)
+        ]
         threads = environment.get("threads")
         parts += [environment.get("cpu", ""), *cards, f"{threads} thread{'s' * (threads != 1)}"]
         parts.append(f"torch {environment.get('torch')}")
@@ -97,18 +99,9 @@ def summarize_result(result: BenchmarkResult) -> Report:
     return Report(result.name, " · ".join(filter(None, parts)), _tables(result), remarks)
 
 # %% ../../nbs/reporting/02_summaries.ipynb #3510a105
-_METRIC_OF: dict[type, str] = {
-    SizeRecord: "size",
-    ComputeRecord: "compute",
-    SpeedRecord: "speed",
-    MemoryRecord: "memory",
-    EnergyRecord: "energy",
-}
-
-
 def record_html(record: Record) -> str | None:
     "A record as HTML, if it is one of the five metrics."
-    if not (metric := _METRIC_OF.get(type(record))):
+    if not (metric := next((name for name, kind in RECORDS.items() if kind is type(record)), None)):
         return None
     table = Table([metric.capitalize(), ""], figure_rows(metric, [record]))
     return Report("", tables=[table], remarks=remarks_on([("", record)])).to_html()

@@ -19,7 +19,7 @@ from ..errors import BenchmarkError
 # %% ../../nbs/sensors/04_kineto.ipynb #5c1df5c8
 def raw_events(work: Callable[[], object], **what_to_record: Any) -> list[Any]:
     "The profiler's events during `work`, in order of time."
-    if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
+    if torch.autograd._profiler_enabled():
         raise BenchmarkError(
             "torch's profiler is already running, and a second one would wipe it. Stop it, or pass `isolate=True`.",
             "unavailable",

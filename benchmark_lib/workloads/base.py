@@ -19,6 +19,10 @@ class Workload(ABC):
     "The base of `Inference` and its kin."
 
     trains: ClassVar[bool] = False
+    imports: ClassVar[tuple[str, ...]] = ()  # slow imports that a worker's parent can make once for all jobs
+
+    def ensure_supported(self, model: Forward) -> None:  # noqa: B027 (most workloads suit any model)
+        "Raise if `model` cannot do this on any device."
 
     @abstractmethod
     def start(self, model: Forward, inputs: Inputs, device: Device, precision: str | None) -> Step:
