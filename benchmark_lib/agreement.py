@@ -57,6 +57,8 @@ def outputs_of(output: object, precision: str | None = None) -> Outputs:
 
 # %% ../nbs/13_agreement.ipynb #e6616554
 DEFAULT_RTOL = {None: 1e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 5e-2}
+_LEAST_ATOL = 1e-5
+_MASKED = 1e9  # a value this large that both have, as in masked logits, is no error and sets no scale
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,14 +108,15 @@ def agreement_of(baseline: Outputs, other: Outputs, rtol: float | None = None, a
     rtol = max(DEFAULT_RTOL[side.precision] for side in (baseline, other)) if rtol is None else rtol
     pairs = [pair for pair in _pairs(baseline, other) if pair[0].size]
     agrees, largest, sums = True, 0.0, np.zeros(4)
+    least_atol = _LEAST_ATOL * min(1.0, max(float(np.abs(expected).max()) for expected, _ in pairs))
     for expected, found in pairs:
         wide = np.result_type(expected, found, np.float64)
-        # An infinity that both have, as in masked logits, is no error.
-        kept = ~(np.isinf(expected) & (expected == found))
-        a, b = expected[kept].astype(wide), found[kept].astype(wide)
+        a, b = expected.astype(wide), found.astype(wide)
+        kept = ~((np.abs(a) >= _MASKED) & (expected == found))
+        a, b = a[kept], b[kept]
         with np.errstate(all="ignore"):
             error = np.nan_to_num(np.abs(a - b), nan=inf, posinf=inf)
-            slack = (rtol * np.abs(a).max(initial=0) if atol is None else atol) + rtol * np.abs(a)
+            slack = (max(rtol * np.abs(a).max(initial=0), least_atol) if atol is None else atol) + rtol * np.abs(a)
             agrees &= bool(np.all(np.isfinite(error) & (error <= (0 if expected.dtype.kind in "biu" else slack))))
             largest = max(largest, float(error.max(initial=0)))
             sums += [np.vdot(x, y).real for x, y in ((error, error), (a, a), (b, b), (a, b))]

@@ -51,10 +51,12 @@ def attributes_of(module: nn.Module) -> dict[str, Any]:
     return {**module._parameters, **module._buffers, **plain}
 
 
-def _holds_tensors(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_holds_tensors, value[:1]))
-    return any(isinstance(item, Tensor | nn.Module) for item in (value, *getattr(value, "__dict__", {}).values()))
+def _holds_tensors(value: object, depth: int = 4) -> bool:
+    "Whether a tensor or module is within a few steps, as in a cache of caches of layers. A list's first item decides."
+    if isinstance(value, Tensor | nn.Module | type | ModuleType) or not depth:
+        return isinstance(value, Tensor | nn.Module)
+    items = value[:1] if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
+    return any(_holds_tensors(item, depth - 1) for item in items)
 
 
 def _referents(value: object) -> Iterable[object]:

@@ -51,7 +51,7 @@ def format_mib(size_mib: float) -> str:
 
 def format_ms(time_ms: float) -> str:
     "A duration that is held in milliseconds."
-    return _scaled(time_ms * 1e6, ["ns", "µs", "ms", "s"])
+    return _scaled(time_ms * 1e6, ["ns", "µs", "ms", "s"]) if time_ms else "0"
 
 
 def format_si(value: float, unit: str) -> str:

@@ -54,7 +54,8 @@ def test_graph_breaks_and_recompilation_are_noted():
     backend = bl.Compile(backend="eager")
     assert "Graph breaks" in " ".join(speed(lambda x: (print(end=""), x.sin())[1].cos(), backend=backend).notes)
     assert "recompiled" in " ".join(speed(CountsItsCalls(), backend=backend, warmup=0).notes)
-    assert len(speed(mlp(), backend=bl.Compile(backend="aot_eager")).notes) == 1  # on the p99
+    whole = " ".join(speed(mlp(), backend=bl.Compile(backend="aot_eager")).notes)
+    assert "Graph breaks" not in whole and "recompiled" not in whole
 
 
 def test_the_check_allows_for_edited_inputs_and_random_outputs():

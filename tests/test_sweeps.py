@@ -43,7 +43,8 @@ def test_a_bad_point_is_a_row_of_nan():
     found, warned = with_warnings(bl.sweep, build, [{"kind": kind} for kind in kinds], metrics="speed", **FEW)
     frame = found.to_dataframe()
     assert frame["speed_cpu_status"].tolist() == ["crashed", "out_of_memory", "ok", "crashed", *["failed"] * 3]
-    assert frame["speed_cpu_p50_ms"].isna().sum() == len(warned) == 6 and found.best().point == {"kind": "fine"}
+    assert frame["speed_cpu_p50_ms"].isna().sum() == 6 and found.best().point == {"kind": "fine"}
+    assert len(warned) == 5  # the two crashes are on one line, and so are one cause
 
 
 def test_the_guard_holds_for_a_model_that_is_built_in_the_worker():

@@ -6,7 +6,7 @@
 __all__ = ['Generation']
 
 # %% ../../nbs/workloads/03_generation.ipynb #e6afa6e6
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import nan
@@ -77,7 +77,9 @@ class _GenerationStep(Step):
             if self.tokens != self.new_tokens:
                 raise BenchmarkError(f"`generate` made {self.tokens} tokens where {self.new_tokens} were asked for.")
             if self.cache_bytes is None:
-                self.cache_bytes = stored_bytes(reachable_tensors(getattr(output, "past_key_values", None))) or nan
+                parts = output.items() if isinstance(output, Mapping) else ()
+                caches = [part for name, part in parts if name in ("cache", "past_key_values", "cache_params")]
+                self.cache_bytes = stored_bytes(reachable_tensors(caches)) or nan
             return getattr(output, "sequences", output)[..., -self.new_tokens :]
 
         return generate
