@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test lint export readme
+.PHONY: demo test lint export readme docs
 
 demo: .venv/.demo
 	.venv/bin/python examples/demo.py
@@ -22,9 +22,13 @@ export: .venv/.dev
 	.venv/bin/nbdev-clean
 	.venv/bin/nbdev-export
 
-# Needs quarto on the PATH.
+# These two need quarto on the PATH.
 readme: .venv/.dev
 	.venv/bin/nbdev-readme
+
+docs: .venv/.dev
+	mkdir -p nbs/docs && cp docs/*.md nbs/docs
+	.venv/bin/nbdev-docs; status=$$?; rm -r nbs/docs; exit $$status
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv

@@ -201,3 +201,16 @@ def test_the_recommended_code_runs(backend, tmp_path, monkeypatch):
     exec(_recommend("it", Options(backend=backend), Device.parse("cpu")), scope)
     output = scope["output"] if torch.is_tensor(scope["output"]) else torch.as_tensor(scope["output"][0])
     torch.testing.assert_close(output, mlp()(X))
+
+
+def test_compiled_steps_share_no_cache_with_each_other_or_with_the_user():
+    shapes = []
+
+    def notes_the_shape(graph, example_inputs):
+        shapes.append([x.shape[0] for x in example_inputs if torch.is_tensor(x) and not x.requires_grad])
+        return graph
+
+    for rows in range(2, 12):  # more than dynamo's limit for one function
+        speed(mlp(), torch.ones(rows, 16), backend=bl.Compile(backend=notes_the_shape), isolate=False)
+    torch.compile(mlp(), backend=notes_the_shape)(torch.ones(20, 16))
+    assert [str(shape) for shape in shapes[:10]] == [f"[{rows}]" for rows in range(2, 12)] and len(shapes) == 11

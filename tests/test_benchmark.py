@@ -1,6 +1,7 @@
 import io
 import math
 import sys
+import weakref
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -159,3 +160,34 @@ def test_progress_is_shown_only_to_someone_watching(monkeypatch, stream, progres
 def test_one_timed_call_has_no_interval():
     speed = bl.measure_speed(mlp(), X, steps=1, warmup=0)
     assert speed.p50_ms > 0 and math.isnan(speed.p50_low_ms) and math.isnan(speed.p50_high_ms)
+
+
+@pytest.mark.parametrize("isolate", [True, False])
+def test_a_model_that_changes_its_inputs_containers_always_gets_the_sample(isolate):
+    def halves(batch):
+        batch["x"] = batch["x"] @ torch.ones(batch["x"].size(1), batch["x"].size(1) // 2)
+
+    result, _ = quick_benchmark(halves, bl.Inputs({"x": X}), isolate=isolate)
+    assert result.compute.macs == 3 * 16 * 8 and "containers" in result.speed["cpu"].notes[0]
+
+
+class Span(tuple):
+    def __new__(cls, first, last):
+        return super().__new__(cls, (first, last))
+
+
+def test_odd_objects_in_the_model_or_the_sample():
+    model = mlp()
+    model.trainer = weakref.proxy(trainer := mlp())
+    del trainer
+    result, warned = quick_benchmark(lambda span: model(span[0]), Span(X, X), isolate=False)
+    assert (result.compute.macs, warned) == (960, [])
+
+
+def test_what_would_be_a_misleading_speed_is_said():
+    with pytest.raises(bl.BenchmarkError, match="generator"):
+        bl.measure_speed(lambda: (yield), ())
+    assert "batch size to be 5" in " ".join(bl.measure_speed(nn.GRU(4, 4), torch.ones(5, 2, 4), **QUICK).notes)
+    with pytest.raises(ValueError, match="may not be its batch"):
+        bl.sweep_batch_sizes(nn.GRU(4, 4), torch.ones(5, 2, 4), [1])
+    assert "no effect" in quick_benchmark(mlp(), X, metrics="size", timeout=1, isolate=False)[1][0]

@@ -1,5 +1,6 @@
 """The logic of the accelerator paths, on a machine that need not have one."""
 
+import math
 from types import SimpleNamespace
 from unittest import mock
 
@@ -88,10 +89,11 @@ def test_what_else_is_on_the_card_is_not_counted(cuda, statistic, leak_mib):
     assert (record.activations_mib, record.peak_mib, record.reserved_mib, record.growth_mib) == (8, 9, 10, leak_mib)
 
 
-def test_a_device_without_a_peak_statistic_is_unavailable(cuda):
-    with pytest.raises(bl.BenchmarkError, match="no peak memory statistic for mps") as raised:
-        memory.profile_memory(Step(int, bl.Inputs(), Device.parse("mps")))
-    assert raised.value.status == "unavailable"
+def test_a_device_without_a_peak_statistic_gives_nan_with_a_reason(cuda, monkeypatch):
+    monkeypatch.setattr(torch.mps, "synchronize", lambda: None)
+    record = memory.profile_memory(Step(int, bl.Inputs(), Device.parse("mps")))
+    assert all(map(math.isnan, (record.peak_mib, record.activations_mib, record.growth_mib)))
+    assert "no peak memory statistic for mps" in record.reason and record.process_mib > 0
 
 
 def test_a_forked_worker_that_cannot_start_its_device_starts_afresh(monkeypatch, tmp_path):

@@ -320,3 +320,43 @@ def test_two_threads_take_turns(tmp_path, isolate):
     with ThreadPoolExecutor(2) as pool:
         speeds = pool.map(lambda _: bl.measure_speed(alone, (), isolate=isolate, **QUICK), range(2))
         assert [speed.status for speed in speeds] == ["ok", "ok"]
+
+
+def test_a_module_that_is_imported_inside_a_function(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("import torch\nnet = torch.nn.Linear(16, 1)")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("imported_late")
+    module.net = nn.Linear(16, 50)
+
+    def imports(x):
+        from imported_late import net
+
+        return net(x)
+
+    for model in (imports, lambda x: module.net(x)):
+        result = bl.benchmark(model, X, metrics=("size", "compute"))
+        assert (result.size.num_params, result.compute.macs) == (850, 800)
+
+
+@needs_torchscript
+def test_torchscript_with_a_hook_and_as_a_method():
+    assert_same_output(hooked(torch.jit.trace(mlp(), X)), X)
+    assert bl.measure_size(torch.jit.script(mlp()).forward).num_params == 340
+
+
+def test_a_users_attention_function():
+    transformers = pytest.importorskip("transformers")
+    transformers.AttentionInterface.register("values", lambda module, q, k, v, *_, **__: (v.transpose(1, 2), None))
+    config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2, attn_implementation="values")
+    assert_same_output(transformers.GPT2Model(config).eval(), torch.arange(4)[None])
+
+
+def test_the_callers_filters_know_a_warning_by_its_class_and_module():
+    def warns():
+        warnings.warn("careful", torch.serialization.SourceChangeWarning, stacklevel=1)
+
+    for ignored in ({"category": torch.serialization.SourceChangeWarning}, {"module": __name__}):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            warnings.filterwarnings("ignore", **ignored)
+            assert bl.measure_speed(warns, (), **QUICK).status == "ok"

@@ -75,3 +75,13 @@ def test_it_says_when_the_conditions_differ(baseline):
 def test_mistakes_are_not_breaches(baseline, arguments, error, says):
     with pytest.raises(error, match=says):
         bl.check(baseline, **arguments)
+
+
+def test_a_noisy_run_does_not_pass_more_easily(baseline):
+    with pytest.raises(AssertionError, match="30% is allowed"):
+        bl.check(with_speed(baseline, p50_ms=15.0, p50_high_ms=90.0), baseline=baseline)
+
+
+def test_a_metric_that_goes_unchecked_is_named(baseline):
+    with pytest.warns(bl.BenchmarkWarning, match="has speed and this result does not"):
+        bl.check(replace(baseline, speed={}), baseline=baseline)

@@ -117,3 +117,13 @@ def test_an_absent_device_never_falls_back_to_the_cpu(device):
 def test_a_meta_model_is_counted_but_not_timed():
     result, _ = quick_benchmark(mlp().to("meta"), torch.ones(1, 16))
     assert (result.size.num_params, result.compute.macs, result.speed["cpu"].status) == (340, 320, "unsupported")
+
+
+def test_a_quantized_model_that_a_forward_pass_reaches_from_outside_is_gated():
+    int8 = dynamic_int8(mlp())
+
+    class Calls(nn.Module):
+        def forward(self, x):
+            return int8(x)
+
+    assert not device_supported(Calls(), "cuda")

@@ -1,5 +1,8 @@
+import inspect
 import os
 import random
+from collections.abc import MutableMapping
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -133,3 +136,48 @@ def test_weights_too_large_to_back_up_are_watched(monkeypatch):
     assert quick_benchmark(mlp(), torch.ones(16), isolate=False)[1] == []
     _, warned = quick_benchmark(nn.Embedding(4, 64, max_norm=0.1), torch.arange(4), isolate=False)
     assert len(warned) == 1 and "stay changed" in warned[0]
+
+
+class Wrapping(MutableMapping):
+    def __init__(self, **items):
+        self.inner = items
+
+    __getitem__ = lambda self, key: self.inner[key]  # noqa: E731
+    __setitem__ = lambda self, key, value: self.inner.update({key: value})  # noqa: E731
+    __delitem__ = lambda self, key: self.inner.pop(key)  # noqa: E731
+    __iter__, __len__ = (lambda self: iter(self.inner)), (lambda self: len(self.inner))
+
+
+@dataclass(slots=True)
+class Slotted:
+    x: torch.Tensor
+
+
+@pytest.mark.parametrize("isolate", [True, False])
+def test_whatever_the_sample_or_a_hook_holds_is_unchanged(isolate):
+    def edits(mapping, slotted, array, norm, generator):
+        mapping["x"] = mapping["x"].add_(1)
+        array += 1
+        return norm(slotted.x.add_(1)) + model(torch.rand(4, 2, generator=generator))
+
+    model, adapter = nn.Identity(), nn.BatchNorm1d(2)
+    model.register_forward_hook(lambda module, args, output: adapter(output))
+    view, generator = torch.zeros(8)[:2], torch.Generator()
+    sample, state = (
+        (Wrapping(x=view), Slotted(torch.zeros(4, 2)), np.zeros(2), nn.BatchNorm1d(2), generator),
+        generator.get_state(),
+    )
+    assert quick_benchmark(edits, sample, isolate=isolate)[1] == []
+    assert sample[0]["x"] is view and not (view.any() or sample[1].x.any() or sample[2].any())
+    assert sample[3].num_batches_tracked == adapter.num_batches_tracked == 0 and torch.equal(
+        generator.get_state(), state
+    )
+
+
+def test_a_hugging_face_cache_is_the_same_for_every_call():
+    transformers = pytest.importorskip("transformers")
+    gpt = transformers.GPT2Model(transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2))
+    name = "past_key_values" if "past_key_values" in inspect.signature(gpt.forward).parameters else "cache"
+    sample = {"input_ids": torch.arange(4)[None], name: transformers.DynamicCache()}
+    result, _ = quick_benchmark(gpt, sample, isolate=False)
+    assert (result.compute.macs, sample[name].get_seq_length()) == (4 * 12 * 64 + 2 * 16 * 8, 0)

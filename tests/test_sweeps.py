@@ -1,8 +1,10 @@
+import argparse
 import json
 import math
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -205,3 +207,28 @@ def test_thread_counts_really_change_and_are_restored(isolate):
         **FEW,
     )
     assert [result.compute.macs for result in found.results] == [1, 5] and torch.get_num_threads() == before
+
+
+def test_a_changed_config_or_a_pruned_model_is_another_build(stored):
+    config, model = argparse.Namespace(outputs=1), nn.Linear(1, 1)
+
+    def build(width, dtype):
+        return (model if config.outputs == 1 else None), torch.ones(1)
+
+    stored([1], build)
+    config.outputs = 2
+    with pytest.raises(ValueError, match="another build"):
+        stored([1], build)
+    config.outputs = 1
+    assert stored([1], build)[1] == []
+    model.weight.data.zero_()
+    with pytest.raises(ValueError, match="another build"):
+        stored([1], build)
+
+
+def test_a_point_that_timed_out_is_tried_again(tmp_path):
+    def run(timeout):
+        options = {"store": tmp_path / "store.jsonl", "metrics": "speed", "timeout": timeout, **FEW}
+        return with_warnings(bl.sweep, lambda s: (time.sleep, s), {"s": [0.3]}, **options)[0].results[0].speed["cpu"]
+
+    assert [run(timeout).status for timeout in (0.1, 60)] == ["timeout", "ok"]

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Compile']
 
-# %% ../../nbs/backends/01_compiled.ipynb #af67b1a3
+# %% ../../nbs/backends/01_compiled.ipynb #99c55636
+import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ import torch
 from .base import Backend
 from ..checks import check_choice
 from ..devices import Device
-from ..step import Listener, Step
+from ..step import Forward, Listener, Step
 
 # %% ../../nbs/backends/01_compiled.ipynb #8b90964b
 def _dynamo_counts() -> tuple[int, dict[str, int]]:
@@ -39,7 +40,19 @@ class _Recompiles(Listener):
         advice = "Look for Python state that changes between calls (`TORCH_LOGS=recompiles`)."
         return [f"The model was recompiled {self.graphs} time(s) during timing. {advice}"] if self.graphs else []
 
-# %% ../../nbs/backends/01_compiled.ipynb #2f03eb21
+# %% ../../nbs/backends/01_compiled.ipynb #0fe4aaf7
+def _with_own_code(forward: Forward) -> Forward:
+    def enter(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    enter.__code__ = enter.__code__.replace(co_name=f"step_{next(_STEP_NUMBERS)}")
+    vars(enter)["__wrapped__"] = forward  # `generate` reads its signature
+    return enter
+
+
+_STEP_NUMBERS = itertools.count()
+
+
 @dataclass(frozen=True)
 class Compile(Backend):
     "The model under `torch.compile`, whose arguments these are."
@@ -69,10 +82,16 @@ class Compile(Backend):
     def prepare(self, step: Step) -> Callable[[], object]:
         graphs_before, breaks_before = _dynamo_counts()
         arguments = {name: getattr(self, name) for name in ("mode", "fullgraph", "dynamic", "options")}
-        call = step.bind(partial(torch.compile, backend=vars(self)["_compiler"], **arguments))
+        if "isolate_recompiles" in inspect.signature(torch.compile).parameters:  # covers code after a graph break too
+            arguments["isolate_recompiles"] = True
+        call = step.bind(
+            lambda forward: torch.compile(_with_own_code(forward), backend=vars(self)["_compiler"], **arguments)
+        )
         call()  # compilation happens in the first call
         graphs, breaks = _dynamo_counts()
-        if causes := [cause for cause, count in breaks.items() if count > breaks_before.get(cause, 0)]:
+        if graphs == graphs_before:
+            step.notes.append("No new graph was compiled, so the model may be running eagerly (`TORCH_LOGS=dynamo`).")
+        elif causes := [cause for cause, count in breaks.items() if count > breaks_before.get(cause, 0)]:
             step.notes.append(
                 f"Graph breaks cut the model into {graphs - graphs_before} graph(s), first at: "
                 f"{causes[0].strip().splitlines()[0]}. `Compile(fullgraph=True)` shows where."

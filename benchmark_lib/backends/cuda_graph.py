@@ -32,7 +32,8 @@ def _capture(step: Step) -> tuple[torch.cuda.CUDAGraph, object]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            with torch.cuda.graph(graph, stream=stream):
+            # A capture that fails leaves its stream current, so the outer context puts ours back.
+            with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
                 output = step.eager()
         except torch.OutOfMemoryError:
             raise

@@ -69,7 +69,14 @@ def _open_session(path: Path, provider: str, device: Device) -> Any:
     # Its threads would go on spinning after a call, and slow whichever model is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     wanted = (provider, {"device_id": device.index} if device.is_accelerator else {})
-    session = _onnxruntime().InferenceSession(str(path), options, providers=[wanted])
+    try:
+        session = _onnxruntime().InferenceSession(str(path), options, providers=[wanted])
+    except Exception as error:  # its errors have no base class of their own
+        if "NOT_IMPLEMENTED" not in str(error):
+            raise
+        raise UnsupportedDeviceError(
+            f"ONNX Runtime has no kernel for an op or a dtype of this model: {error}"
+        ) from error
     session.disable_fallback()
     if (used := session.get_providers()[0]) != provider:
         raise BenchmarkError(f"ONNX Runtime could not start {provider}, and would have used {used}.", "unavailable")
@@ -148,6 +155,7 @@ class OnnxRuntime(Backend):
             "import onnxruntime",
             f"torch.onnx.export(model, args, 'model.onnx', kwargs=kwargs, opset_version={self.opset}, dynamo=True)",
             f"session = onnxruntime.InferenceSession('model.onnx', providers=[{self._provider(device)!r}])",
-            "feed = {node.name: x.cpu().numpy() for node, x in zip(session.get_inputs(), (*args, *kwargs.values()))}",
+            "arrays = [x.cpu().numpy() for x in (*args, *kwargs.values()) if torch.is_tensor(x)]",
+            "feed = {node.name: array for node, array in zip(session.get_inputs(), arrays)}",
         ]
         return lines, "session.run(None, feed)"

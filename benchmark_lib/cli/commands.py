@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SUCCESS', 'BREACH', 'USAGE_ERROR', 'NOT_MEASURED', 'INTERRUPTED', 'Arguments', 'Answer', 'main']
 
-# %% ../../nbs/cli/02_commands.ipynb #1ea4c7e8
+# %% ../../nbs/cli/02_commands.ipynb #25124ad9
 import inspect
 import os
 import re
@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from ..candidates import Candidate
+from ..checks import check_choice
 from .parser import make_parser
 from .specs import load_model, parse_inputs
 from ..comparing import compare
@@ -29,7 +30,7 @@ from ..exportable import Exportable
 from ..gate import check
 from ..measure import benchmark, profile_layers
 from ..reporting.report import Remark, Report, Table
-from ..results import DEVICE_METRICS
+from ..results import DEVICE_METRICS, BenchmarkResult
 from ..sensors.host_memory import flush_c_streams
 from ..storage import dumps, load, to_json
 from ..workloads.generation import Generation
@@ -122,6 +123,14 @@ def _show(arguments: Arguments) -> Answer:
     return _presenter(arguments)(load(arguments["file"]))[0], SUCCESS
 
 
+def _one_result(path: str, name: str | None) -> BenchmarkResult:
+    results: dict[str, BenchmarkResult] = {result.name: result for result in load(path)._results()}
+    if len(results) == 1:
+        return results.popitem()[1]
+    check_choice(f"--name for {path}:", name, results)
+    return results[str(name)]
+
+
 def _check(arguments: Arguments) -> Answer:
     limits = {}
     for entry in arguments.pop("limits"):
@@ -130,7 +139,10 @@ def _check(arguments: Arguments) -> Answer:
         ):
             raise ValueError(f"Cannot read the limit {entry!r}. Write KEY=NUMBER, as in speed_cpu_p99_ms=20.5.")
         limits[parts[1]] = float(parts[2])
-    result = load(arguments.pop("file"))
+    name = arguments.pop("name", None)
+    result = _one_result(arguments.pop("file"), name)
+    if "baseline" in arguments:
+        arguments["baseline"] = _one_result(arguments["baseline"], name)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

@@ -88,6 +88,7 @@ def make_parser() -> ArgumentParser:
     add = command("check", "hold a saved result to limits or to a baseline")
     add("file")
     add("--limit", dest="limits", action="append", default=[], metavar="KEY=VALUE", help="as in speed_cpu_p99_ms=20")
+    add("--name", help="the candidate or point to check, in a comparison or a sweep")
     add("--baseline", metavar="FILE")
     add("--tolerance", type=float, help="the rise in a timing that counts as noise (default: 0.2)")
     command("devices", "say what can be measured here, and why not the rest")("--json", action="store_true")

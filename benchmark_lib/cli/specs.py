@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parse_inputs', 'load_model']
 
-# %% ../../nbs/cli/00_specs.ipynb #931bbd99
+# %% ../../nbs/cli/00_specs.ipynb #ff548c10
 import importlib
 import importlib.util
 import inspect
@@ -14,6 +14,7 @@ import os
 import re
 import sys
 import zipfile
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -92,6 +93,12 @@ def _is_factory(found: Any) -> bool:
     return True
 
 
+def _is_exported_program(path: str) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.endswith(("archive_format", "exported_program.json")) for name in archive.namelist())
+    return False
+
+
 def _load(spec: str) -> tuple[object, object]:
     if spec.endswith(".pt2"):
         program = torch.export.load(spec)
@@ -115,8 +122,8 @@ def load_model(spec: str) -> tuple[Any, object]:
         raise ValueError(f"Cannot read the model {spec!r}. {_FORMS}")
     if source.endswith((".py", ".pt2")) and not Path(source).is_file():
         raise ValueError(f"There is no file {source}.")
-    if spec.endswith(".pt2") and not zipfile.is_zipfile(spec):
-        raise ValueError(f"{spec} is not a whole archive from torch.export.save.")
+    if spec.endswith(".pt2") and not _is_exported_program(spec):
+        raise ValueError(f"{spec} is not a whole archive from torch.export.save. A state_dict will not do. {_FORMS}")
     try:
         model, sample = _load(spec)
     except (ImportError, AttributeError, SyntaxError) as error:

@@ -80,6 +80,8 @@ def explain(error: BaseException, inputs: str | None = None) -> BenchmarkError:
         text = f"{text[: _LONGEST_MESSAGE // 2]} ... {text[-_LONGEST_MESSAGE // 2 :]}"
     reason = f"{type(error).__name__}: {text}. Raised at {line}"
     reason += "." if inputs is None else f", with inputs ({inputs})."
+    if "meta tensor" in text:
+        reason += " A meta tensor has no values to read: leave out inputs that the model inspects, such as a mask."
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(text):
         return BenchmarkError(f"{reason} Try a smaller batch or a lower precision.", "out_of_memory")
     return BenchmarkError(reason)

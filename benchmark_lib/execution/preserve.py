@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['preserved_process', 'preserved_model']
 
-# %% ../../nbs/execution/01_preserve.ipynb #966de063
+# %% ../../nbs/execution/01_preserve.ipynb #e33652f2
 import copy
 import os
 import random
@@ -13,6 +13,7 @@ import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,8 @@ def _keep_containers(value: Any, undo: ExitStack, seen: set[int]) -> None:
         undo.callback(_refill, value, copy.copy(value))
         for item in value.values() if isinstance(value, dict) else value:
             _keep_containers(item, undo, seen)
+    elif type(value) is SimpleNamespace:
+        _keep_containers(vars(value), undo, seen)
 
 
 def _restore_script(module: Any, attributes: dict[str, object]) -> None:
@@ -120,7 +123,7 @@ def _warn_if_written(versions: list[tuple[Tensor, int]]) -> None:
 
 @contextmanager
 def preserved_model(model: object, trains: bool = False) -> Iterator[None]:
-    "Restore every module and tensor that `model` can reach."
+    "Restore every module, tensor, array and generator that `model` can reach."
     parts = list(reachable(model))
     modules = [part for part in parts if isinstance(part, nn.Module)]
     tensors = [part for part in parts if isinstance(part, Tensor)]
@@ -131,6 +134,16 @@ def preserved_model(model: object, trains: bool = False) -> Iterator[None]:
         seen: set[int] = set()
         for module in modules:
             _keep_module(module, undo, seen)
+        for part in parts:
+            if isinstance(part, torch.Generator):
+                undo.callback(part.set_state, part.get_state())
+            elif (
+                isinstance(part, np.ndarray)
+                and part.flags.writeable
+                and part.nbytes < free_bytes() / 4
+                and not isinstance(part, np.memmap)
+            ):
+                undo.callback(np.copyto, part, part.copy())
         for tensor in (tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)):
             _keep_tensor(tensor, undo, back_up=backup_fits or not isinstance(tensor, nn.Parameter))
         if not backup_fits:

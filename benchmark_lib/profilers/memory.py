@@ -129,8 +129,11 @@ def _bytes_here(step: Step, tensors: list[Tensor]) -> int:
 
 def profile_memory(step: Step) -> MemoryRecord:
     "The memory of a step whose first call has been made."
-    if step.device.is_accelerator:
-        step.device.allocator().empty_cache()
+    hidden = step.hidden_memory
+    if allocator := step.device.allocator():
+        allocator.empty_cache()
+    elif step.device.is_accelerator:
+        hidden = f"torch keeps no peak memory statistic for {step.device.kind}. See `process_mib`."
     weights = [tensor for weight in weights_of(step.model) for tensor in weight.stored]
     weights_bytes, resident_bytes = _bytes_here(step, weights), _bytes_here(step, weights + step.resident())
     del weights  # unpacking made copies, which must not be in the size of the process
@@ -141,30 +144,30 @@ def profile_memory(step: Step) -> MemoryRecord:
     process_bytes = peak_resident_bytes(lambda: samples_s.extend(timer.round(length_s=_WINDOW_S)), step.owns_process)
     process_growth_bytes = _process_growth_bytes(step, calls_per_window=len(samples_s))
 
-    usages = _usage(step, calls=2)
-    activation_bytes: float = max(usage.peak_bytes for usage in usages)
-    growth_bytes = _growth_bytes(step, usages, statistics.median(samples_s))
+    activation_bytes = cached_bytes = growth_bytes = nan
+    if not hidden:
+        usages = _usage(step, calls=2)
+        activation_bytes, cached_bytes = max(u.peak_bytes for u in usages), max(u.cached_bytes for u in usages)
+        growth_bytes = _growth_bytes(step, usages, statistics.median(samples_s))
     notes = []
-    if growth_bytes:
+    if growth_bytes > 0:
         notes.append(f"Each call keeps {format_bytes(growth_bytes)} of tensors. Look for a list or cache that grows.")
-    unexplained_bytes = process_growth_bytes - (0 if step.device.is_accelerator else growth_bytes)
+    unexplained_bytes = process_growth_bytes - (0 if hidden or step.device.is_accelerator else growth_bytes)
     if unexplained_bytes > process_growth_bytes / 2:
         notes.append(
             f"The process grows by {format_bytes(unexplained_bytes)} a call outside torch's allocator: a leak."
         )
-    if step.hidden_memory:
-        activation_bytes = growth_bytes = nan
     peak_bytes, of_workload = resident_bytes + activation_bytes, step.memory_figures()
     activation_bytes -= of_workload.get("gradients_mib", 0) * MIB  # they are a part of the peak in their own right
     return MemoryRecord(
         peak_mib=peak_bytes / MIB,
         weights_mib=weights_bytes / MIB,
         activations_mib=activation_bytes / MIB,
-        reserved_mib=(peak_bytes + max(usage.cached_bytes for usage in usages)) / MIB,
+        reserved_mib=(peak_bytes + cached_bytes) / MIB,
         process_mib=process_bytes / MIB,
         growth_mib=growth_bytes / MIB,
         process_growth_mib=process_growth_bytes / MIB,
-        reason=step.hidden_memory,
+        reason=hidden,
         notes=tuple(notes),
         **of_workload,
     )

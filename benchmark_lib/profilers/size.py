@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..reach import reachable, root_modules
+from ..reach import reachable, reachable_tensors, root_modules
 from ..records import SizeRecord, largest_first
 from ..storages import bytes_by_dtype, stored_bytes
 from ..torchscript import is_frozen, is_script
@@ -86,7 +86,11 @@ def profile_size(model: object) -> SizeRecord:
         notes.append("The weights are on the meta device: sparsity is unknown and the size on disk is an estimate.")
     elif isnan(zeros):
         notes.append("Sparsity is unknown, because the values of some weights cannot be read.")
-    if not params:
+    known = set(map(id, stored))
+    unregistered = [t for t in reachable_tensors(model) if isinstance(t, nn.Parameter) and id(t) not in known]
+    if extra := sum(tensor.numel() for tensor in unregistered):
+        notes.append(f"{extra:,} more parameters are held outside its submodules, as by a hook, and are not counted.")
+    elif not params:
         notes.append("The model holds no parameters.")
     if any(map(is_frozen, root_modules(model))):
         notes.append("Parameters are read from a frozen graph, where equal tensors are merged and some are folded.")

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['sample_doubts', 'has_non_finite', 'load_doubts', 'Stopwatch', 'profile_speed', 'make_first_call']
 
-# %% ../../nbs/profilers/05_speed.ipynb #e12b8375
+# %% ../../nbs/profilers/05_speed.ipynb #929df185
+import inspect
 import time
 from math import nan
 
@@ -14,7 +15,7 @@ import psutil
 import torch
 
 from ..errors import BenchmarkError
-from ..inputs import find_batch_size, tensors_in
+from ..inputs import batch_size_is_doubtful, find_batch_size, tensors_in
 from ..options import Options
 from .timing import CALLS_FOR_P99, Timer, batch_for, sample_until_tight, warm_up
 from ..records import SpeedRecord
@@ -103,6 +104,8 @@ class Stopwatch:
         spare_cores = (psutil.cpu_count() or 1) - (1 if step.device.is_accelerator else torch.get_num_threads())
         notes = load_doubts(_others_cpu_s() - self.others_before_s, time.perf_counter() - self.started_s, spare_cores)
         notes += [note for listener in step.listeners for note in listener.doubts()]
+        if not self.options.batch_size and batch_size_is_doubtful(step.model, step.inputs):
+            notes.append(f"Throughput takes the batch size to be {find_batch_size(step.inputs)}. Check `batch_size=`.")
         if step.inputs_were_finite and has_non_finite((step.inputs.args, step.inputs.kwargs)):
             notes.append("The model edits its inputs in place, and they overflowed. Have it work on a copy.")
         return self.notes + notes + card_doubts(step.device) + sample_doubts(samples_ms)
@@ -155,6 +158,10 @@ def make_first_call(step: Step) -> object:
     output = step.call()
     step.first_call_ended_s = time.perf_counter()
     step.first_call_ms = 1e3 * (step.first_call_ended_s - started_s)
+    if inspect.isgenerator(output) or inspect.iscoroutine(output):
+        raise BenchmarkError(
+            "The model returns a generator or a coroutine, and so does no work. Have it run to its end."
+        )
     if has_non_finite(output):
         step.notes.append("The output holds NaN or infinity, which can change the speed. Check the sample.")
     return output

@@ -109,7 +109,7 @@ def plot_radar(comparison: Comparison, keys: list[str], minimize: list[str]) -> 
         lines += axes.plot([*angles, 0], [*radii, radii[0]], "o-", color=colour, markersize=4, clip_on=False)
         missing += [] if all(map(isfinite, radii)) else [f"part of {name}" if any(map(isfinite, radii)) else name]
     axes.set_xticks(angles, [title_of(key, comparison._results()).replace(" on ", "\non ") for key in keys])
-    axes.tick_params(axis="x", pad=16)
+    axes.tick_params(axis="x", pad=24)
     axes.set(ylim=(0, 1), yticks=[0.25, 0.5, 0.75], yticklabels=[])
     axes.spines["polar"].set_color("#cccccc")
     figure.suptitle("Further out is better; the rim is the best candidate", fontsize=11)

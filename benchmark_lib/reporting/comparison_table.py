@@ -19,7 +19,7 @@ from ..units import format_share, significant
 
 # %% ../../nbs/reporting/05_comparison_table.ipynb #d8bccadb
 _SHOWN = {"num_params", "weight_bytes", "sparsity", "macs", "p50_ms", "p99_ms", "samples_per_s", "peak_mib", "joules"}
-_WITH_RATIO = {"num_params", "weight_bytes", "macs", "peak_mib", "joules"}
+_WITH_RATIO = {"num_params", "weight_bytes", "macs", "peak_mib"}  # which repeat exactly; energy is as noisy as time
 
 
 def with_ratio(figure: Figure, record: Record | None, baseline: Record | None) -> str:

@@ -20,7 +20,7 @@ from ..units import MIB, format_mib, format_ms
 def _draw_latency(axes: Any, device: str, speed: SpeedRecord) -> None:
     samples = np.array(speed.samples_ms)
     shown = samples[samples <= speed.p99_ms + (speed.p99_ms - speed.p50_ms) / 4]
-    axes.hist(shown, bins=min(40, max(len(shown) // 3, 1)), color=COLOURS[0])
+    axes.hist(shown, bins=min(40, max(len(shown) // 3, 15)), color=COLOURS[0])
     for name, value_ms, style in (("p50", speed.p50_ms, "-"), ("p99", speed.p99_ms, "--")):
         axes.axvline(value_ms, color=COLOURS[4], linestyle=style, label=f"{name} {format_ms(value_ms)}")
     beyond = f" ({len(samples) - len(shown)} slower not shown)" if len(shown) < len(samples) else ""

@@ -36,7 +36,9 @@ def free_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return free
 
 # %% ../../nbs/sensors/03_host_memory.ipynb #ddd9fbce
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+# Larger blocks go back to the kernel whatever the history. Keeping those too could multiply a model's memory.
+_LARGEST_KEPT_BYTES = 2**25
 
 
 @cache
@@ -45,9 +47,9 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def steady_malloc() -> bool:
-    "Do what `MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=-1` does, and say whether that was possible."
+    "Have malloc keep the memory that is freed, and say whether that was possible."
     libc = _glibc()
-    return bool(libc and libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1))
+    return bool(libc and libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES) and libc.mallopt(_M_TRIM_THRESHOLD, -1))
 
 
 def flush_c_streams() -> None:

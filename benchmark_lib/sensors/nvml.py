@@ -77,7 +77,7 @@ def card_doubts(device: Device) -> list[str]:
     notes = []
     with suppress(BenchmarkError), open_card(device) as card:
         if others := card.other_processes():
-            notes.append(f"{others} other process(es) hold this GPU. If they are busy, stop them and measure again.")
+            notes.append(f"{others} other process(es) hold this GPU, perhaps your own. Stop any that are busy.")
         if causes := card.throttle_causes():
             notes.append(f"The GPU was throttled by {' and '.join(causes)}. Lock its clocks for repeatable figures.")
     return notes

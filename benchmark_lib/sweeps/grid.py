@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Point', 'Grid', 'MOST_POINTS', 'points_of', 'stable_key']
 
-# %% ../../nbs/sweeps/00_grid.ipynb #65307082
+# %% ../../nbs/sweeps/00_grid.ipynb #0ab4abb7
 import dataclasses
 import enum
 import hashlib
@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from ..execution.patches import fingerprint
 from ..inputs import describe_tensor
 from ..origins import is_user_function, is_user_module
+from ..profilers.size import count_zeros
 from ..reach import captured
 
 # %% ../../nbs/sweeps/00_grid.ipynb #5f576232
@@ -88,7 +89,7 @@ class _Describer:
         if isinstance(value, FunctionType) and (
             is_user_function(value) or "<" in value.__qualname__ or value.__closure__
         ):
-            return [fingerprint(value), _Describer(True, self.open_ids)(list(captured(value)))]
+            return [fingerprint(value), _Describer(True, self.open_ids)(captured(value))]
         if isinstance(value, type) and is_user_module(value.__module__):
             return [value.__name__, self(value.__bases__), self._user_code(vars(value).values())]
         if isinstance(value, type) or inspect.isroutine(value):
@@ -108,15 +109,16 @@ class _Describer:
 
     def _structure(self, value: Any) -> object:
         if isinstance(value, Tensor):
-            return describe_tensor(value)
+            return [describe_tensor(value), f"{count_zeros(value) / max(value.numel(), 1):.2f}"]
         if isinstance(value, nn.Module):
             kinds = dict.fromkeys(type(module) for module in value.modules())
             return [repr(value), self(list(kinds)), self(list(value.parameters()))]
-        is_ours = type(value).__module__.startswith("benchmark_lib") or is_user_module(type(value).__module__)
-        return [
-            type(value).__qualname__,
-            self(getattr(value, "__dict__", None)) if is_ours else getattr(value, "shape", None),
-        ]
+        attributes = getattr(value, "__dict__", {})
+        if not (type(value).__module__.startswith("benchmark_lib") or is_user_module(type(value).__module__)):
+            # A library's object may lead anywhere, so only its plain settings count.
+            plain = (str, int, float, tuple, list, type(None))
+            attributes = {k: v for k, v in attributes.items() if k[0] != "_" and isinstance(v, plain)}
+        return [type(value).__qualname__, self(attributes), getattr(value, "shape", None)]
 
 
 def stable_key(value: object, loose: bool = False) -> str:

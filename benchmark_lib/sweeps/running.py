@@ -23,7 +23,7 @@ from ..checks import check_count
 from ..errors import BenchmarkError
 from ..execution.job import Subject
 from ..exportable import FilePath
-from ..inputs import find_batch_size, map_inputs, map_tensors, tensors_in
+from ..inputs import batch_size_is_doubtful, find_batch_size, map_inputs, map_tensors, tensors_in
 from ..measure import lists_options
 from ..options import Devices, Options, one_or_many, parse_devices, parse_metrics
 from ..progress import Progress
@@ -90,7 +90,8 @@ def _run_sweep(plan: Plan, grid: Grid, path: FilePath | None, client: Any, exclu
             done[index] = replace(result, point=points[index])
             if plan.options.strict:
                 report_failures({result.name: result}, strict=True)
-            if store:
+            # A point that timed out is tried again, since the next run may allow it longer.
+            if store and not any(record.status == "timeout" for *_, record in result.records()):
                 store.add(keys[index], done[index])
             progress.done += 1
     results = [done[index] for index in range(len(points))]
@@ -162,6 +163,11 @@ def sweep_batch_sizes(
     )
     if any(isinstance(part, PackedSequence) for part in reachable(arguments)):
         raise ValueError("A PackedSequence cannot be resized. Use `sweep` with a `build` that packs each batch.")
+    if not subject.options.batch_size and batch_size_is_doubtful(model, subject.inputs):
+        raise ValueError(
+            f"The sample's leading dimension, {old}, may not be its batch. If it is, pass `batch_size={old}`. "
+            "If not, use `sweep` with a `build` that makes each batch."
+        )
     if not any(tensor.dim() and len(tensor) == old for tensor in tensors_in(arguments)):
         raise ValueError(f"No tensor in the sample has a leading dimension of {old}, so there is no batch to resize.")
     grid = {"batch_size": [check_count("sizes", size, least=1) for size in one_or_many("sizes", sizes)]}

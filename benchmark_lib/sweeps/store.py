@@ -13,7 +13,16 @@ from typing import Any
 
 from ..exportable import FilePath
 from ..results import BenchmarkResult
-from ..storage import FORMAT, VERSION, check_header, damage_explained, decode_result, encode_result, to_json
+from benchmark_lib.storage import (
+    FORMAT,
+    VERSION,
+    check_header,
+    damage_explained,
+    decode_result,
+    encode_result,
+    to_json,
+    write_atomically,
+)
 
 # %% ../../nbs/sweeps/01_store.ipynb #e20e1efc
 _STORE_FORMAT = f"{FORMAT}.sweep_store"
@@ -39,7 +48,7 @@ class Store:
         header = to_json({"format": _STORE_FORMAT, "version": VERSION, "identity": identity})
         content = self.path.read_bytes() if self.path.exists() else b""
         if header.encode().startswith(content):  # new, or killed before its first point
-            self.path.write_bytes(header.encode() + b"\n")
+            write_atomically(path, header + "\n")
             return
         # As bytes, so that what follows can be appended; json.loads drops a byte-order mark.
         first, *lines = content.splitlines(keepends=True)

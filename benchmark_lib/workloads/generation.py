@@ -65,14 +65,14 @@ class _GenerationStep(Step):
 
     def bind(self, wrap: Callable[[Forward], Forward]) -> Callable[[], object]:
         model: Any = self.model
-        forward, keywords = wrap(model.forward), self.inputs.kwargs | _settings(model, self.new_tokens)
-        keywords["logits_processor"] = [*(keywords.get("logits_processor") or ()), self._on_token]
+        forward, processors = wrap(model.forward), [*(self.inputs.kwargs.get("logits_processor") or ()), self._on_token]
+        run = self.with_inputs(model.generate, logits_processor=processors, **_settings(model, self.new_tokens))
 
         def generate() -> object:
             self.tokens = 0
             self.phases.begin()
             with self.autocast(), _forward_replaced(model, forward):
-                output = model.generate(*self.inputs.args, **keywords)
+                output = run()
             self.phases.end_phase()
             if self.tokens != self.new_tokens:
                 raise BenchmarkError(f"`generate` made {self.tokens} tokens where {self.new_tokens} were asked for.")
@@ -111,6 +111,10 @@ class Generation(Workload):
     def ensure_supported(self, model: Forward) -> None:
         if not (hasattr(model, "generate") and hasattr(model, "forward")):
             raise UnsupportedDeviceError("The model has no `generate` method. Load it with a language-model head.")
+        if hasattr(model, "_orig_mod"):
+            raise UnsupportedDeviceError(
+                '`generate` bypasses a torch.compile wrapper. Pass the model itself, with `backend="compile"`.'
+            )
 
     def start(self, model: Forward, inputs: Inputs, device: Device, precision: str | None) -> Step:
         return _GenerationStep(model, inputs, device, precision, self.new_tokens)

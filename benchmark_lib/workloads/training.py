@@ -70,7 +70,7 @@ class _TrainingStep(Step):
         self.listeners.append(self.phases)
 
     def bind(self, wrap: Callable[[Forward], Forward]) -> Callable[[], object]:
-        forward = partial(wrap(self.model), *self.inputs.args, **self.inputs.kwargs)
+        forward = self.with_inputs(wrap(self.model))
 
         def train() -> Tensor:
             self.phases.begin()
@@ -126,6 +126,8 @@ class Training(Workload):
     def __post_init__(self) -> None:
         if self.loss is not None and (not callable(self.loss) or isinstance(self.loss, type)):
             raise TypeError(f"`loss` must be a function or a module, such as nn.CrossEntropyLoss(), not {self.loss!r}.")
+        if self.loss is None and self.target is not None and not tensors_in(self.target):
+            raise TypeError("The default loss needs a tensor as its `target`. Pass one, or a `loss` of your own.")
         if self.optimizer is not None and not callable(self.optimizer):
             raise TypeError(
                 "`optimizer` is called with the parameters: pass a class such as torch.optim.Adam, or a function."
