@@ -118,6 +118,8 @@ def find_patches(manifest: Manifest) -> list[Patch]:
             continue
         rewritten = owner in in_use and _was_rewritten(owner)
         for name, attribute in list(vars(owner).items()):
+            if type(attribute) is BuiltinFunctionType and attribute.__name__ == name:  # most of torch, so first
+                continue
             function = _function_in(attribute)
             if not (callable(function) or isinstance(function, partialmethod)):
                 continue

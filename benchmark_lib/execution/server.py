@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['START_METHOD', 'kill_family', 'serve', 'Server', 'current_server']
 
-# %% ../../nbs/execution/13_server.ipynb #5c2fc80f
+# %% ../../nbs/execution/13_server.ipynb #a8085d3c
 import atexit
 import gc
 import os
@@ -25,6 +25,7 @@ from typing import NoReturn
 import psutil
 import torch
 
+from ..environment import describe_machine
 from .transport import read_surroundings
 from .worker import python_command, work
 
@@ -54,6 +55,7 @@ def _run_worker(folder: Path, method: str) -> int:
     else:
         # With this variable, a library that asks whether CUDA is available does not start the driver.
         read_surroundings(folder).enter(folder.parent, PYTORCH_NVML_BASED_CUDA_CHECK="1")
+        describe_machine()  # it is cached, and loading cuDNN for its version would double the cost of a small job
         gc.freeze()  # the collector would otherwise touch, and so copy, every imported object
         pid = os.fork()
         if not pid:
