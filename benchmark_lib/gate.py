@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['TOLERANCE', 'check']
 
-# %% ../nbs/30_gate.ipynb #a429166d
+# %% ../nbs/30_gate.ipynb #37871333
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from math import hypot, isnan
+from statistics import quantiles
 
 from .checks import check_choice, check_positive
 from .columns import is_number, more_is_better, rankable, within
@@ -58,6 +59,7 @@ def _limit_breaches(result: BenchmarkResult, limits: Mapping[str, float]) -> lis
 # %% ../nbs/30_gate.ipynb #362b5bbc
 _EXACT = ("num_params", "weight_bytes", "disk_bytes", "macs", "peak_mib", "growth_mib")
 _NOISY = ("p50_ms", "ttft_ms", "tpot_ms", "joules")
+_STEADY = 0.02  # the interquartile range, over the median
 _MOST_FOR_NOISE = 0.1  # or the noisier a run was, the more easily it would pass
 
 
@@ -70,6 +72,21 @@ def _uncertainty(record: Record) -> float:
     "The half-width of the median's interval, as a fraction."
     half_width = record.p50_high_ms / record.p50_ms - 1 if isinstance(record, SpeedRecord) else 0.0
     return 0.0 if isnan(half_width) else half_width
+
+
+def _is_unsteady(speed: SpeedRecord) -> bool:
+    "A latency that hardly varied in either run does not follow the machine's speed: it is quiet, or the model waits."
+    if len(speed.samples_ms) < 4:
+        return False
+    low, median, high = quantiles(speed.samples_ms)
+    return high - low > _STEADY * median
+
+
+def _machine_slowdown(old: Record, new: Record) -> float:
+    "How many times slower the machine itself was in the new run, or 1 if that is unknown or beside the point."
+    if isinstance(old, SpeedRecord) and isinstance(new, SpeedRecord) and _is_unsteady(old) and _is_unsteady(new):
+        return 1.0 if isnan(ratio := new.yardstick_ms / old.yardstick_ms) else ratio
+    return 1.0
 
 
 def _regressions(result: BenchmarkResult, baseline: BenchmarkResult, tolerance: float) -> Iterator[str]:
@@ -85,6 +102,8 @@ def _regressions(result: BenchmarkResult, baseline: BenchmarkResult, tolerance: 
         warn(f"The baseline has no figure for {', '.join(unmeasured)}, so that is not checked.")
     if skipped := sorted({metric for metric, *_ in baseline.records()} - metrics):
         warn(f"The baseline has {', '.join(skipped)} and this result does not, so that is not checked.")
+    # Under another torch or thread count, the yardstick would hide the very change that is being looked for.
+    same_conditions = not _differences(result, baseline)
     for key, (before, old) in held.items():
         if isnan(before):
             continue
@@ -96,8 +115,11 @@ def _regressions(result: BenchmarkResult, baseline: BenchmarkResult, tolerance: 
         allowance = tolerance + for_noise if key.endswith(_NOISY) else 0
         if isnan(value):
             yield _missing(key, new)
-        elif value > before * (1 + allowance):
-            rise = f" ({value / before - 1:+.1%}, where {allowance:.0%} is allowed)" if before else ""
+        elif value > before * (slowdown := _machine_slowdown(old, new) if same_conditions else 1) * (1 + allowance):
+            scaled = f" once the machine's {slowdown:.2f}x slowness is taken out" if slowdown != 1 else ""
+            rise = (
+                f" ({value / before / slowdown - 1:+.1%}{scaled}, where {allowance:.0%} is allowed)" if before else ""
+            )
             yield f"{key} rose from {_number(before)} to {_number(value)}{rise}."
 
 

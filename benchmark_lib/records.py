@@ -93,6 +93,7 @@ class SpeedRecord(Record):
     steady_malloc: bool = False
     matches_eager: bool | None = None  # for a backend or a precision, unless it could not be checked
     samples_ms: tuple[float, ...] = field(default=(), repr=False)
+    yardstick_ms: float = _optional_figure()  # a fixed workload's time during the run, on the CPU
     forward_ms: float = _optional_figure()
     backward_ms: float = _optional_figure()
     optimizer_ms: float = _optional_figure()

@@ -85,3 +85,16 @@ def test_a_noisy_run_does_not_pass_more_easily(baseline):
 def test_a_metric_that_goes_unchecked_is_named(baseline):
     with pytest.warns(bl.BenchmarkWarning, match="has speed and this result does not"):
         bl.check(replace(baseline, speed={}), baseline=baseline)
+
+
+def test_the_machines_own_speed_is_taken_out_of_unsteady_timings(baseline):
+    def run(p50_ms, yardstick_ms, spread=0.1, **environment):
+        samples = tuple(p50_ms * (1 + spread * step) for step in (-1, 0, 0, 1))
+        timed = with_speed(baseline, p50_ms=p50_ms, p50_high_ms=p50_ms, yardstick_ms=yardstick_ms, samples_ms=samples)
+        return replace(timed, environment=timed.environment | environment)
+
+    bl.check(run(18, 0.18), baseline=run(10, 0.1))
+    bl.check(run(10, 0.05, spread=0), baseline=run(10, 0.1, spread=0))
+    for slower in (run(10, 0.06), run(18, 0.18, spread=0), run(18, 0.18, threads=99), run(18, float("nan"))):
+        with pytest.raises(AssertionError, match="speed_cpu_p50_ms rose"):
+            bl.check(slower, baseline=run(10, 0.1))

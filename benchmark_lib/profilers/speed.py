@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sample_doubts', 'has_non_finite', 'load_doubts', 'Stopwatch', 'profile_speed', 'make_first_call']
 
-# %% ../../nbs/profilers/05_speed.ipynb #929df185
+# %% ../../nbs/profilers/05_speed.ipynb #ed97d32f
 import inspect
 import time
 from math import nan
@@ -22,6 +22,7 @@ from ..records import SpeedRecord
 from ..sensors.host_memory import steady_malloc
 from ..sensors.kineto import busy_ms
 from ..sensors.nvml import card_doubts
+from ..sensors.yardstick import Yardstick
 from ..stats import Samples, drift, median_half_width
 from ..step import Step
 from ..units import format_ms
@@ -96,8 +97,13 @@ class Stopwatch:
 
     def start(self) -> None:
         "The calls from here on are the timed ones."
-        self.timer.listeners = self.step.listeners
+        self.timer.listeners, self.timer.between_rounds, self.yardstick = self.step.listeners, self._pause, Yardstick()
         self.started_s, self.others_before_s = time.perf_counter(), _others_cpu_s()
+
+    def _pause(self) -> None:
+        self.step.heartbeat()
+        if not self.step.device.is_accelerator:
+            self.yardstick.read_if_due()
 
     def _doubts(self, samples_ms: Samples) -> list[str]:
         step = self.step
@@ -134,6 +140,7 @@ class Stopwatch:
             steady_malloc=self.steadied,
             matches_eager=step.matches_eager,
             samples_ms=tuple(samples_ms.tolist()),
+            yardstick_ms=self.yardstick.median_ms(),
             notes=(*notes, *device_notes),
             **step.speed_figures(p50_ms, batch_size),
         )
