@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['START_METHOD', 'kill_family', 'serve', 'Server', 'current_server']
 
-# %% ../../nbs/execution/13_server.ipynb #a8085d3c
+# %% ../../nbs/execution/13_server.ipynb #bc85f4af
 import atexit
 import gc
 import os
@@ -56,7 +56,6 @@ def _run_worker(folder: Path, method: str) -> int:
         # With this variable, a library that asks whether CUDA is available does not start the driver.
         read_surroundings(folder).enter(folder.parent, PYTORCH_NVML_BASED_CUDA_CHECK="1")
         describe_machine()  # it is cached, and loading cuDNN for its version would double the cost of a small job
-        gc.freeze()  # the collector would otherwise touch, and so copy, every imported object
         pid = os.fork()
         if not pid:
             work(str(folder), forked=True)
@@ -110,6 +109,8 @@ def serve(directory: str, caller_pid: int) -> NoReturn:
         name, method = line.split()
         folder = Path(directory, name)
         exit_code = _run_worker(folder, method)
+        gc.freeze()
+        gc.enable()  # it was off for the imports
         with suppress(FileNotFoundError):  # we are already leaving
             _publish(folder / "exit", exit_code)
     _leave(directory)

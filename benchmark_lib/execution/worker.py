@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Message', 'Warned', 'Unsendable', 'Outbox', 'read_messages', 'python_command', 'work']
 
-# %% ../../nbs/execution/12_worker.ipynb #31ca9c0c
+# %% ../../nbs/execution/12_worker.ipynb #6bd1b3d0
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -122,7 +123,8 @@ def _take_over_process(folder: Path) -> None:
 def python_command(module: str, function: str, *arguments: object) -> list[str]:
     "The command for a new interpreter that calls one of our functions, and never runs the user's script."
     call = f"from benchmark_lib.execution.{module} import {function}; {function}(*{arguments!r})"
-    return [sys.executable, "-c", f"import sys; sys.path[:] = {search_path()!r}; {call}"]
+    # Collecting garbage while torch is imported finds little, and slows the first call.
+    return [sys.executable, "-c", f"import gc, sys; gc.disable(); sys.path[:] = {search_path()!r}; {call}"]
 
 # %% ../../nbs/execution/12_worker.ipynb #709cfa60
 def _start_device(device: Device | None, folder: Path, forked: bool) -> None:
@@ -143,6 +145,8 @@ def _load_and_run(folder: Path, outbox: Outbox, forked: bool) -> None:
     except (RuntimeError, AssertionError) as error:
         outbox.send(Failed(None, "unavailable", f"The device could not be started: {error}"))
         return
+    gc.freeze()  # the collector would otherwise walk, and in a fork copy, every imported object
+    gc.enable()
     outbox.send(Working("loading"))
     try:
         job = unpack_job(folder)
