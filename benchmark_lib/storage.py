@@ -168,7 +168,7 @@ def check_header(data: object, expected_format: str, source: str) -> None:
     "Raise unless `data` opens a file of that format, in a version that this release knows."
     if not isinstance(data, dict) or data.get("format") != expected_format:
         raise ValueError(f"{source} is JSON, but not a {expected_format} file.")
-    if type(data.get("version")) is not int or data["version"] < 1:
+    if not (isinstance(data.get("version"), int | float) and data["version"] >= 1):
         raise ValueError(f"{source} is damaged: it has no format version.")
     if data["version"] > VERSION:
         raise ValueError(f"{source} has format version {data['version']}, from a newer release. Upgrade benchmark_lib.")

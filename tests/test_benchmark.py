@@ -178,7 +178,7 @@ class Span(tuple):
 
 def test_odd_objects_in_the_model_or_the_sample():
     model = mlp()
-    model.trainer = weakref.proxy(trainer := mlp())
+    model.trainer = weakref.proxy(trainer := Batch(X))
     del trainer
     result, warned = quick_benchmark(lambda span: model(span[0]), Span(X, X), isolate=False)
     assert (result.compute.macs, warned) == (960, [])

@@ -14,6 +14,7 @@ from torch import nn
 from torch.ao import quantization
 
 import benchmark_lib as bl
+from benchmark_lib import storages
 from benchmark_lib.execution import preserve
 from benchmark_lib.inputs import tensors_in
 from benchmark_lib.settings import read_settings
@@ -102,8 +103,8 @@ def test_the_zoo_is_unchanged_by_a_run_in_this_process(case):
     _, model, inputs, *_ = case
 
     def snapshot():
-        state = [tensor.dequantize() if type(tensor) is not torch.Tensor or tensor.is_quantized else tensor.clone()
-                 for tensor in tensors_in(dict(model.state_dict()))]  # fmt: skip
+        parts = [part for tensor in tensors_in(dict(model.state_dict())) for part in storages._parts(tensor)]
+        state = [part.dequantize() if part.is_quantized else part.clone() for part in parts]
         return state, [id(parameter) for parameter in model.parameters()]
 
     before = snapshot()

@@ -53,6 +53,7 @@ def count_zeros(weight: Tensor) -> float:
     "How many elements of a logical weight are exactly zero, or NaN if its values cannot be read."
     if weight.is_meta:
         return nan
+    weight = getattr(weight, "original_weight_tensor", weight)  # an older torchao wraps it to quantize activations
     try:
         if weight.is_quantized or hasattr(weight, "__tensor_flatten__"):
             weight = weight.dequantize()
