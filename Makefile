@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test lint export readme docs
+.PHONY: demo test lint export lock readme docs
 
 demo: .venv/.demo
 	.venv/bin/python examples/demo.py
@@ -22,6 +22,12 @@ export: .venv/.dev
 	.venv/bin/nbdev-clean
 	.venv/bin/nbdev-export
 
+# Moves every locked package to its newest release. For one package: make lock UPGRADE="--upgrade-package NAME".
+UPGRADE ?= --upgrade
+lock: .venv/.dev
+	.venv/bin/uv pip compile --quiet pyproject.toml --extra dev --extra demo --universal --python-version 3.10 \
+		--no-annotate --custom-compile-command "make lock" --output-file constraints.txt $(UPGRADE)
+
 # These two need quarto on the PATH.
 readme: .venv/.dev
 	.venv/bin/nbdev-readme
@@ -33,6 +39,6 @@ docs: .venv/.dev
 .venv/bin/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.%: settings.ini setup.py | .venv/bin/python
-	.venv/bin/python -m pip install --quiet --editable ".[$*]"
+.venv/.%: settings.ini setup.py constraints.txt | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	touch $@

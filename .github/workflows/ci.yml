@@ -18,5 +18,5 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-          cache-dependency-path: settings.ini
+          cache-dependency-path: constraints.txt
       - run: bash .ci/run
