@@ -9,7 +9,7 @@ demo: .venv/.demo
 test: .venv/.dev
 	.venv/bin/nbdev-test --n-workers 1
 	.venv/bin/pytest -q
-
+	.venv/bin/pytest -q tests/simulated
 lint: .venv/.dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .

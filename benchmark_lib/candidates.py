@@ -24,7 +24,7 @@ class Candidate:
     ) -> None:
         self.model, self.sample = model, sample
         self.metrics = parse_metrics(options.pop("metrics")) if "metrics" in options else None
-        self.devices = parse_devices(options.pop("devices")) if "devices" in options else None
+        self.devices = None if (devices := options.pop("devices", None)) is None else parse_devices(devices)
         self.options = options
         Subject.of(model, (), Options().updated(options))  # so that a mistake is reported where it was made
 

@@ -135,7 +135,7 @@ def compare(
     _check_candidates(candidates, score)
     options = Options(tolerance=tolerance, rtol=rtol, atol=atol, max_time=max_time).updated(kwargs)
     subjects = {name: replace(subject_of(entry, sample, options), score=score) for name, entry in candidates.items()}
-    all_metrics, all_devices = parse_metrics(metrics), parse_devices(devices)
+    all_metrics, all_devices = parse_metrics(metrics), parse_devices(devices, next(iter(subjects.values())).home())
     plans = {
         name: (entry.metrics or all_metrics, entry.devices or all_devices)
         if isinstance(entry, Candidate)
@@ -196,14 +196,15 @@ def compare_backends(
     model: Forward,
     sample: object,
     *,
-    device: str | torch.device = "cpu",
+    device: str | torch.device | None = None,  # by default where the model is
     backends: str | Backend | Iterable[str | Backend] | None = None,  # by default all that apply; eager is the baseline
     precisions: str | Iterable[str | None] | None = None,  # by default full, bf16 and, on an accelerator, fp16
     metrics: str | Iterable[str] = ("speed", "memory"),
     **kwargs: Any,
 ) -> Comparison:
     "Try a model under each backend and precision, and name the fastest whose outputs agree."
-    target, base = Device.parse(device), Options().updated({"workload": kwargs.get("workload", Options().workload)})
+    base = Options().updated({"workload": kwargs.get("workload", Options().workload)})
+    target = Subject.of(model, sample, base).home() if device is None else Device.parse(device)
     if overlap := {"backend", "precision", "devices"} & set(kwargs):
         raise TypeError(f"Use `backends=`, `precisions=` and `device=` here, not `{overlap.pop()}=`.")
     usual = [None, "bf16", *["fp16"] * target.is_accelerator]
@@ -214,7 +215,7 @@ def compare_backends(
             if _applies(options, target) or (backends is not None and not precision):
                 chosen[" ".join(filter(None, (str(options.backend), precision)))] = options
     candidates = {name: Candidate(model, backend=o.backend, precision=o.precision) for name, o in chosen.items()}
-    comparison = compare(candidates, sample, devices=device, metrics=["speed", *parse_metrics(metrics)], **kwargs)
+    comparison = compare(candidates, sample, devices=target.name, metrics=["speed", *parse_metrics(metrics)], **kwargs)
     name = comparison.fastest()
     is_inference = isinstance(base.workload, Inference)
     return (

@@ -16,7 +16,7 @@ from .checks import check_choice
 from .columns import check_keys, pareto_front
 from .exportable import Exportable
 from .records import ScoreRecord, Speedup
-from .results import BenchmarkResult
+from .results import BenchmarkResult, by_coverage
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,15 +47,21 @@ class Comparison(Exportable):
         "Every device that some candidate was asked to run on."
         return list(dict.fromkeys(device for result in self.results.values() for device in result.devices))
 
+    def _main_devices(self) -> list[str]:
+        "The devices, with the one where the most candidates ran first."
+        return by_coverage(self.results.values(), self.devices)
+
     def _device(self, device: object) -> str:
-        timed = [name for name in self.devices if any(name in by_device for by_device in self.speedups.values())]
+        timed = [
+            name for name in self._main_devices() if any(name in by_device for by_device in self.speedups.values())
+        ]
         if not timed:
             raise ValueError("Speed was not among the metrics, so there is no speed-up.")
         check_choice("device", name := str(device or timed[0]), timed)
         return name
 
     def speedup(self, name: str, device: object = None) -> Speedup:
-        "How many times faster than the baseline `name` is on `device`, by default the first."
+        "How many times faster than the baseline `name` is on `device`, by default the one where most ran."
         check_choice("candidate", name, self.results)
         return self.speedups.get(name, {}).get(self._device(device), Speedup())
 
@@ -96,7 +102,7 @@ class Comparison(Exportable):
         "The columns given or, by default, latency against the score, the error or the size."
         keys, rows = [key for item in columns for key in ([item] if isinstance(item, str) else item)], self.rows()
         if not keys:
-            usual = [f"speed_{device}_p50_ms" for device in self.devices[:1]]
+            usual = [f"speed_{device}_p50_ms" for device in self._main_devices()[:1]]
             usual += ["score", "size_weight_bytes", "relative_error", "compute_macs"]
             keys = [key for key in usual if any(key in row for row in rows.values())][:2]
         check_keys(keys, list(rows.values()))

@@ -46,12 +46,10 @@ def own_version() -> str:
         return "not installed"
 
 
-def _cudnn_version() -> int | str | None:
-    try:
-        found: int | None = torch.backends.cudnn.version()
-    except RuntimeError as error:  # the library that was loaded is not the one torch was built for
-        return str(error)
-    return found
+def _cudnn_version() -> int | None:
+    # The public function also asks each card for its capability, which starts CUDA and spoils every later fork.
+    cudnn = getattr(torch._C, "_cudnn", None)
+    return int(cudnn.getVersionInt()) if cudnn else None
 
 
 @cache
@@ -78,8 +76,9 @@ def describe_environment(device: Device | None = None) -> dict[str, Any]:
     environment = describe_machine() | settings
     if device and device.is_accelerator:
         card = device.properties()
-        environment[f"device.{device.name}"] = card.name if card else cpu_name()  # MPS is part of the processor
-        if card:
+        unnamed = cpu_name() if device.kind == "mps" else device.kind  # MPS is part of the processor
+        environment[f"device.{device.name}"] = getattr(card, "name", unnamed)
+        if hasattr(card, "total_memory"):
             environment[f"device.{device.name}.memory_bytes"] = card.total_memory
     return environment
 

@@ -9,7 +9,7 @@ __all__ = ['Status', 'BenchmarkError', 'UnsupportedDeviceError', 'BenchmarkWarni
 from typing import Literal
 
 # %% ../nbs/00_errors.ipynb #46b07673
-Status = Literal["ok", "unsupported", "unavailable", "failed", "out_of_memory", "crashed", "timeout"]
+Status = Literal["ok", "unsupported", "unavailable", "failed", "out_of_memory", "crashed", "timeout", "skipped"]
 
 
 class BenchmarkError(RuntimeError):

@@ -32,7 +32,7 @@ def benchmark(
     sample: object,  # a tuple is the arguments, a mapping the keywords, `Inputs` both, anything else the one argument
     *,
     metrics: str | Iterable[str] = METRICS,
-    devices: Devices = None,  # by default the CPU and the first accelerator
+    devices: Devices = None,  # by default an accelerator, if there is one, and then the CPU unless it would take long
     name: str | None = None,  # by default the model's class
     workload: Workload = Inference(),  # noqa: B008 (it is frozen)
     backend: str | Backend = "eager",  # "compile", "cuda_graph", "onnxruntime", or an object with options
@@ -70,9 +70,10 @@ def benchmark(
         strict=strict,
         progress=progress,
     )
-    chosen_metrics, chosen_devices = parse_metrics(metrics), parse_devices(devices)
+    subject = Subject.of(model, sample, options)
+    chosen_metrics, chosen_devices = parse_metrics(metrics), parse_devices(devices, subject.home())
     with Progress(progress) as line:
-        outcome = run_on_devices([Subject.of(model, sample, options)], chosen_metrics, chosen_devices, options, line)
+        outcome = run_on_devices([subject], chosen_metrics, chosen_devices, options, line)
     report_failures({"": outcome}, strict)
     return outcome.to_result(name, chosen_devices)
 
@@ -85,13 +86,15 @@ def measure_one(
     kind: type[_RecordT],
     model: Forward,
     sample: object,
-    device: str | torch.device,
+    device: str | torch.device | None,  # None is where the model lives
     changes: dict[str, Any],
 ) -> _RecordT:
     "One record, or a `BenchmarkError`."
     options = Options().updated(changes | {"strict": True})
+    subject = Subject.of(model, sample, options)
+    target = subject.home() if device is None else Device.parse(device)
     with Progress(options.progress) as line:
-        outcome = run_on_devices([Subject.of(model, sample, options)], [metric], [Device.parse(device)], options, line)
+        outcome = run_on_devices([subject], [metric], [target], options, line)
     report_failures({"": outcome}, strict=True)
     (record,) = outcome.records.values()
     assert isinstance(record, kind)
@@ -108,22 +111,24 @@ def measure_compute(model: Forward, sample: object, **kwargs: Any) -> ComputeRec
     return measure_one("compute", ComputeRecord, model, sample, "cpu", kwargs)
 
 
-def measure_speed(model: Forward, sample: object, *, device: str | torch.device = "cpu", **kwargs: Any) -> SpeedRecord:
-    "Latency and throughput on one device."
+def measure_speed(
+    model: Forward, sample: object, *, device: str | torch.device | None = None, **kwargs: Any
+) -> SpeedRecord:
+    "Latency and throughput on one device, by default the one that the model is on."
     return measure_one("speed", SpeedRecord, model, sample, device, kwargs)
 
 
 def measure_memory(
-    model: Forward, sample: object, *, device: str | torch.device = "cpu", **kwargs: Any
+    model: Forward, sample: object, *, device: str | torch.device | None = None, **kwargs: Any
 ) -> MemoryRecord:
-    "Peak memory and its growth on one device."
+    "Peak memory and its growth on one device, by default the one that the model is on."
     return measure_one("memory", MemoryRecord, model, sample, device, kwargs)
 
 
 def measure_energy(
-    model: Forward, sample: object, *, device: str | torch.device = "cpu", **kwargs: Any
+    model: Forward, sample: object, *, device: str | torch.device | None = None, **kwargs: Any
 ) -> EnergyRecord:
-    "Energy and CO2 for one step on one device."
+    "Energy and CO2 for one step on one device, by default the one that the model is on."
     return measure_one("energy", EnergyRecord, model, sample, device, kwargs)
 
 
@@ -131,7 +136,7 @@ def profile_layers(
     model: Forward,
     sample: object,
     *,
-    device: str | torch.device = "cpu",
+    device: str | torch.device | None = None,
     depth: int | None = None,  # fold deeper modules into their ancestors
     **kwargs: Any,
 ) -> LayerProfile:

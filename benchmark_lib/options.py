@@ -17,7 +17,7 @@ from .backends.compiled import Compile
 from .backends.cuda_graph import CudaGraph
 from .backends.onnx import OnnxRuntime
 from .checks import check_choice, check_count, check_positive
-from .devices import Device, default_devices
+from .devices import CPU, Device, default_devices
 from .results import METRICS
 from .sensors.carbon import grid_of
 from .step import PRECISIONS
@@ -43,10 +43,11 @@ def parse_metrics(metrics: str | Iterable[str]) -> tuple[str, ...]:
 Devices = str | torch.device | Iterable[str | torch.device] | None
 
 
-def parse_devices(devices: Devices) -> tuple[Device, ...]:
-    "The devices asked for, each once."
-    names = default_devices() if devices is None else one_or_many("devices", devices)
-    return tuple(dict.fromkeys(map(Device.parse, names)))
+def parse_devices(devices: Devices, home: Device = CPU) -> tuple[Device, ...]:
+    "The devices asked for, each once, or the usual ones for a model that is on `home`."
+    if devices is None:
+        return default_devices(home)
+    return tuple(dict.fromkeys(map(Device.parse, one_or_many("devices", devices))))
 
 # %% ../nbs/24_options.ipynb #e877a1c1
 MAX_TIME_S = 1.5

@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from .devices import accelerator_kinds
+
 # %% ../nbs/09_settings.ipynb #f940b249
 _Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
 
@@ -49,7 +51,6 @@ _FLAGS = (
     "cuda.matmul.allow_fp16_accumulation",
     "quantized.engine",
 )
-_KINDS = ("cpu", "cuda", "mps", "xpu")
 _SETTINGS: dict[str, _Accessors] = {
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "default_dtype": (torch.get_default_dtype, torch.set_default_dtype),
@@ -68,21 +69,25 @@ _SETTINGS: dict[str, _Accessors] = {
     "nnpack.enabled": (torch._C._get_nnpack_enabled, torch._C._set_nnpack_enabled),
     "mha_fastpath": (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
     **{f"sdp.{name}": _attention_kernel(name) for name in ("flash", "mem_efficient", "math", "cudnn")},
-    **{
+}
+
+
+def _switches() -> dict[str, _Accessors]:
+    "The table, with autocast for each kind of device. A vendor's package may add a kind at any time."
+    return _SETTINGS | {
         f"autocast.{kind}.{name}": (partial(read, kind), partial(write, kind))
-        for kind in _KINDS
+        for kind in ("cpu", *accelerator_kinds())
         for name, read, write in (
             ("enabled", torch.is_autocast_enabled, torch.set_autocast_enabled),
             ("dtype", torch.get_autocast_dtype, torch.set_autocast_dtype),
         )
-    },
-}
+    }
 
 
 def read_settings() -> dict[str, Any]:
     "The value of every switch."
     values = {}
-    for name, (read, _) in _SETTINGS.items():
+    for name, (read, _) in _switches().items():
         with suppress(RuntimeError):  # an older precision switch refuses to be read once a newer one disagrees
             values[name] = read()
     return values
@@ -90,8 +95,10 @@ def read_settings() -> dict[str, Any]:
 
 def apply_settings(values: Mapping[str, Any]) -> None:
     "Set the switches that differ from `values`, and touch no other."
-    for name, value in values.items():
-        read, write = _SETTINGS[name]
+    for name, (read, write) in _switches().items():
+        if name not in values:
+            continue
+        value = values[name]
         with suppress(RuntimeError):
             if read() == value:
                 continue
@@ -101,7 +108,7 @@ def apply_settings(values: Mapping[str, Any]) -> None:
 @contextmanager
 def changed_settings(**values: Any) -> Iterator[None]:
     "Set some switches for the length of a block."
-    before = {name: _SETTINGS[name][0]() for name in values}
+    before = {name: read() for name, (read, _) in _switches().items() if name in values}
     try:
         apply_settings(values)
         yield

@@ -44,9 +44,10 @@ class Sweep(Exportable):
         return pd.DataFrame(rows)
 
     def _usual_key(self, figure: str) -> str:
-        "That speed figure on the first device or, if nothing was timed, the first figure there is."
+        "That speed figure on the first device that has any or, if nothing was timed, the first figure there is."
         first = self.results[0]
-        return f"speed_{next(iter(first.speed))}_{figure}" if first.speed else next(iter(first.as_dict()))
+        ran = [device for device in first.speed if any(r.speed[device].status == "ok" for r in self.results)]
+        return f"speed_{(ran or [*first.speed])[0]}_{figure}" if first.speed else next(iter(first.as_dict()))
 
     def best(
         self,

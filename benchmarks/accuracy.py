@@ -1,7 +1,6 @@
 """Speed, memory and energy on cases with a known answer, beside fasterbench and torch.utils.benchmark."""
 
 import itertools
-import math
 import statistics
 import sys
 import time
@@ -14,6 +13,8 @@ from common import header, in_new_process, row, seconds, spin, target
 from torch.utils.benchmark import Timer
 
 import benchmark_lib as bl
+from benchmark_lib import selftest
+from benchmark_lib.devices import Device
 
 X = torch.ones(1)
 MIB = 2**20
@@ -130,27 +131,13 @@ def on_a_gpu() -> None:
     from torchvision.models import resnet50
     from triton.testing import do_bench
 
-    from benchmark_lib.devices import Device
-    from benchmark_lib.sensors.nvml import open_card
-
     header(torch.cuda.get_device_name(), "benchmark_lib", "Reference", "do_bench", "Target")
-    model, x = resnet50().eval().cuda(), torch.randn(64, 3, 224, 224, device="cuda")
-    result = bl.benchmark(model, x, devices="cuda", metrics=("speed", "energy"), strict=True)
-
-    def call():
-        model(x)
-        torch.cuda.synchronize()
-
-    with torch.no_grad(), open_card(Device.parse("cuda")) as card:
-        loop_s = seconds(call, 300)
-        calls, before = math.ceil(8 / loop_s), card.joules()
-        seconds(call, calls)
-        joules, triton_ms = (card.joules() - before) / calls, do_bench(lambda: model(x))
-    ours = result.speed["cuda"].p50_ms
-    cells = (f"{value:.2f} ms" for value in (ours, 1e3 * loop_s, triton_ms))
-    row("ResNet-50 at batch 64", *cells, target("2%", abs(ours / (1e3 * loop_s) - 1) <= 0.02))
-    ours = result.energy["cuda"].joules
-    row("Its energy, against 8 s", f"{ours:.2f} J", f"{joules:.2f} J", "", target("3%", abs(ours / joules - 1) <= 0.03))
+    resnet = model, x = resnet50().eval().cuda(), torch.randn(64, 3, 224, 224, device="cuda")
+    latency, energy = (case(Device.parse("cuda"), resnet) for case in (selftest.latency, selftest.energy))
+    with torch.no_grad():
+        triton = f"{do_bench(lambda: model(x)):.2f} ms"
+    row("ResNet-50 at batch 64", latency.got, latency.expected, triton, target("2%", abs(latency.error) <= 0.02))
+    row("Its energy, against 8 s", energy.got, energy.expected, "", target("3%", abs(energy.error) <= 0.03))
     tiny = torch.ones(1024, device="cuda")
     with torch.profiler.profile() as profile:
         seconds(lambda: tiny + tiny, 100)

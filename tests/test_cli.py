@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import benchmark_lib as bl
+from benchmark_lib import selftest
 from benchmark_lib.cli.commands import main
 
 MODELS = """
@@ -120,3 +121,15 @@ def test_the_module_runs_a_torchvision_model():
     command = "-m benchmark_lib run torchvision.models:resnet18 --input 1x3x224x224" + FEW
     done = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "") and "1.81 G" in done.stdout
+
+
+def test_selftest(cli, monkeypatch):
+    monkeypatch.delitem(selftest.CASES, "Latency")  # a timing; the simulated device runs it
+    monkeypatch.delitem(selftest.CASES, "Energy")
+    code, out, _ = cli("selftest -d cpu")
+    assert (code, out.count(" pass"), out.count(" skipped")) == (0, 5, 1) and torch.__version__ in out
+    monkeypatch.setattr(selftest, "CASES", {"Raises": lambda device: 1 / 0, "Peak": selftest.peak_memory})
+    code, out, _ = cli("selftest -d cpu --json")
+    assert (code, [check["status"] for check in json.loads(out)["checks"]]) == (1, ["fail", "pass"])
+    assert "host" not in json.loads(out)["environment"]
+    assert [cli(f"selftest -d {name}")[0] for name in ("cuda:99", "banana")] == [3, 2]

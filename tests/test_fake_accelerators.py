@@ -6,14 +6,20 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import benchmark_lib as bl
 from benchmark_lib import devices
+from benchmark_lib.backends import onnx
+from benchmark_lib.core import ensure_device_supported
 from benchmark_lib.devices import Device
 from benchmark_lib.execution import worker
 from benchmark_lib.options import Options
 from benchmark_lib.profilers import memory, speed
+from benchmark_lib.profilers.compute import MacCounter
+from benchmark_lib.profilers.formulas import formula_for
 from benchmark_lib.sensors import kineto
+from benchmark_lib.settings import changed_settings, read_settings
 from benchmark_lib.step import Step
 
 MIB = 2**20
@@ -30,14 +36,18 @@ def cuda(monkeypatch):
     monkeypatch.setattr(devices, "_backend", lambda kind: fake if kind == "cuda" else absent)
     monkeypatch.setattr(Device, "torch_device", torch.device("cpu"))
     monkeypatch.setattr(speed, "card_doubts", lambda device: [])
+    monkeypatch.setattr(torch.profiler, "supported_activities", lambda: {torch.profiler.ProfilerActivity.CUDA})
     return fake
 
 
 def test_discovery_and_the_current_card(cuda):
-    assert (devices.available_devices(), devices.default_devices()) == (["cpu", "cuda:0", "cuda:1"], ["cpu", "cuda"])
+    assert devices.available_devices() == ["cpu", "cuda:0", "cuda:1"]
+    assert [device.name for device in devices.default_devices()] == ["cuda", "cpu"]
     assert Device.parse("cuda").index == 0 and not cuda.current_device.called
     cuda.is_initialized.return_value, cuda.current_device.return_value = True, 1
     assert Device.parse("cuda") == Device("cuda", "cuda", 1)
+    held = [SimpleNamespace(device=torch.device("cuda", index)) for index in (0, 1)]
+    assert [Device.of(tensor).name for tensor in held] == ["cuda:0", "cuda"]
 
 
 def kernel(start_ns, duration_ns, kind="CUDA"):
@@ -57,14 +67,18 @@ def test_each_call_waits_for_the_target_card_alone_and_flushing_is_outside_it(cu
         kineto, "raw_events", lambda work, **_: [kernel(0, 20), kernel(10, 30), kernel(0, 10**9, "CPU")]
     )
     step = Step(log.append, bl.Inputs("call"), Device.parse("cuda:1"))
-    record = speed.profile_speed(step, Options(warmup=0, steps=2, flush_cache=True))
+    step.owns_process = True
+    record = speed.profile_speed(step, Options(warmup=0, steps=2, flush_cache=True, steady_malloc=False))
+    record = speed.with_device_time(step, record)
     assert log == ["flush 2048", 1, "call", 1] * 2
     assert record.device_ms == pytest.approx(40e-6 / 20) and "Launch-bound" in record.notes[-1]
 
 
 def test_a_profiler_that_sees_no_kernel_gives_nan_and_a_note(cuda, monkeypatch):
     monkeypatch.setattr(kineto, "raw_events", lambda work, **_: [])
-    record = speed.profile_speed(Step(int, bl.Inputs(), Device.parse("cuda")), Options(warmup=0, steps=2))
+    step = Step(int, bl.Inputs(), Device.parse("cuda"))
+    step.owns_process = True
+    record = speed.with_device_time(step, speed.profile_speed(step, Options(warmup=0, steps=2, steady_malloc=False)))
     assert record.device_ms != record.device_ms and "saw no kernel" in record.notes[-1]
 
 
@@ -80,7 +94,8 @@ def test_what_else_is_on_the_card_is_not_counted(cuda, statistic, leak_mib):
     def statistics(index):
         assert index == 1
         return {f"{statistic}.all.{name}": n for name, n in held.items()} | {
-            "reserved_bytes.all.peak": held["peak"] + MIB
+            "reserved_bytes.all.peak": held["peak"] + MIB,
+            "allocated_bytes.all.current": held["current"],
         }
 
     cuda.memory_stats.side_effect = statistics
@@ -89,8 +104,33 @@ def test_what_else_is_on_the_card_is_not_counted(cuda, statistic, leak_mib):
     assert (record.activations_mib, record.peak_mib, record.reserved_mib, record.growth_mib) == (8, 9, 10, leak_mib)
 
 
-def test_a_device_without_a_peak_statistic_gives_nan_with_a_reason(cuda, monkeypatch):
-    monkeypatch.setattr(torch.mps, "synchronize", lambda: None)
+@pytest.fixture
+def mps(monkeypatch):
+    """torch's own module for MPS as the accelerator, and a log of its waits."""
+    waits = []
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
+    monkeypatch.setattr(torch.mps, "synchronize", lambda: waits.append("waited"))
+    monkeypatch.setattr(Device, "torch_device", torch.device("cpu"))
+    return waits
+
+
+def test_on_mps_a_mark_waits_and_reads_the_hosts_clock(mps):
+    device = Device.parse("mps")
+    first, second = device.mark(), device.mark()
+    assert len(mps) == 2 and device.elapsed_ms(first, first) == 0 < device.elapsed_ms(first, second)
+
+
+def test_on_mps_the_peak_comes_from_the_generic_statistics(mps, monkeypatch):
+    statistics = {f"{kind}_bytes.all.peak": 5 * MIB for kind in ("allocated", "reserved")}
+    monkeypatch.setattr(torch.accelerator, "memory_stats", lambda _: statistics | {"allocated_bytes.all.current": MIB})
+    for name in ("reset_peak_memory_stats", "empty_cache"):
+        monkeypatch.setattr(torch.accelerator, name, lambda *_: None)
+    assert memory.profile_memory(Step(int, bl.Inputs(), Device.parse("mps"))).peak_mib == 4
+
+
+@pytest.mark.parametrize("answer", [RuntimeError("not a DeviceAllocator"), {}, {"allocated_bytes.all.current": 0}])
+def test_a_device_without_a_peak_statistic_gives_nan_with_a_reason(mps, monkeypatch, answer):
+    monkeypatch.setattr(torch.accelerator, "memory_stats", mock.Mock(side_effect=[answer] * 2))
     record = memory.profile_memory(Step(int, bl.Inputs(), Device.parse("mps")))
     assert all(map(math.isnan, (record.peak_mib, record.activations_mib, record.growth_mib)))
     assert "no peak memory statistic for mps" in record.reason and record.process_mib > 0
@@ -111,3 +151,50 @@ def test_a_card_that_is_listed_but_does_not_start_is_unavailable(monkeypatch):
     with pytest.warns(bl.BenchmarkWarning, match="could not be started"):
         result = bl.benchmark(torch.nn.Linear(8, 4), torch.ones(8), devices=["cpu", "cuda"], steps=2)
     assert (result.speed["cpu"].status, result.speed["cuda"].status) == ("ok", "unavailable")
+
+
+def test_a_model_on_two_cards_is_unsupported():
+    with FakeTensorMode():
+        first, second = (torch.nn.Linear(2, 2, device=f"cuda:{index}") for index in (0, 1))
+    for model in (torch.nn.Sequential(first, second), lambda x: second(first(x))):
+        with pytest.raises(bl.UnsupportedDeviceError, match="between cuda:0 and cuda:1"):
+            ensure_device_supported(model, "cuda")
+
+
+@pytest.mark.parametrize(("precision", "use_tf32"), [("highest", 0), ("high", 1)])
+def test_onnx_runtime_multiplies_as_precisely_as_torch(precision, use_tf32, monkeypatch, tmp_path):
+    runtime, device = mock.MagicMock(), Device.parse("cuda:1")
+    runtime.InferenceSession().get_providers.return_value = ["CUDAExecutionProvider"]
+    monkeypatch.setattr(onnx, "_onnxruntime", lambda: runtime)
+    with changed_settings(**read_settings()):
+        torch.set_float32_matmul_precision(precision)
+        onnx._open_session(tmp_path, "CUDAExecutionProvider", device)
+        doubts = onnx._precision_doubts(Step(torch.nn.Conv1d(1, 1, 1), bl.Inputs(), device), "CUDAExecutionProvider")
+    ((_, options),) = runtime.InferenceSession.call_args.kwargs["providers"]
+    assert options == {"device_id": 1, "use_tf32": use_tf32} and len(doubts) == 1 - use_tf32
+
+
+def plain_backward_macs(module, x):
+    counter, output = MacCounter(), module(x)
+    loss = (output[0] if isinstance(output, tuple) else output).sum()
+    with counter.watching():
+        loss.backward()
+    return counter.macs
+
+
+@pytest.mark.parametrize("needs_input_gradient", [True, False])
+def test_the_backward_kernels_of_mps_count_as_the_cpus_do(needs_input_gradient):
+    x, wanted = torch.ones(3, 4, 4, requires_grad=needs_input_gradient), [needs_input_gradient, True, True]
+    modules = {
+        "linear_backward": torch.nn.Linear(4, 5),
+        "mps_convolution_backward": torch.nn.Conv1d(4, 5, 2),
+        "mps_convolution_transpose_backward": torch.nn.ConvTranspose1d(4, 5, 2),
+        "lstm_mps_backward": torch.nn.LSTM(4, 5, num_layers=2, bidirectional=True),
+    }
+    for name, module in modules.items():
+        if isinstance(module, torch.nn.LSTM):
+            given = {"input": x, "hx": [torch.zeros(4, 4, 5)] * 2, "params": [*module.parameters()], "bidirectional": 1}
+        else:
+            given = {"self": x, "grad_output": module(x), "weight": module.weight, "output_mask": wanted}
+        args = [given.get(argument.name) for argument in getattr(torch.ops.aten, name).default._schema.arguments]
+        assert formula_for(f"aten::{name}")(args, None) == plain_backward_macs(module, x) > 0, name

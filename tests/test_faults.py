@@ -179,3 +179,15 @@ def test_calls_in_a_row_leak_nothing():
     for model in [mlp(), segfault] * 10:
         quick_benchmark(model, X, metrics="speed")
     assert census() == before
+
+
+@pytest.mark.parametrize("fault", [segfault, lambda: time.sleep(600)], ids=["crash", "hang"])
+def test_size_and_compute_survive_the_death_of_their_job(tmp_path, fault):
+    def dies_once(x):
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            fault()
+        return x @ x.T
+
+    result, _ = quick_benchmark(dies_once, X, timeout=2)
+    assert (result.size.status, result.compute.macs, all_nan(result.speed["cpu"])) == ("ok", 16, True)

@@ -360,3 +360,31 @@ def test_the_callers_filters_know_a_warning_by_its_class_and_module():
             warnings.simplefilter("error")
             warnings.filterwarnings("ignore", **ignored)
             assert bl.measure_speed(warns, (), **QUICK).status == "ok"
+
+
+class Packed(nn.Parameter):
+    """As in bitsandbytes: a constructor of its own, attributes, and a method that the layer needs."""
+
+    def __new__(cls, data, scale, *, layer):
+        made = super().__new__(cls, data, requires_grad=False)
+        made.scale, made.layer = scale, layer
+        return made
+
+    def unpacked(self):
+        return self.scale * self.data.float()
+
+
+@pytest.mark.parametrize("isolate", [True, False])
+def test_a_parameter_subclass_keeps_its_class_and_its_attributes(isolate):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = Packed(torch.ones(4, 16, dtype=torch.int8), torch.tensor(3.0), layer=self)
+
+        def forward(self, x):
+            assert self.weight.layer is self and self.weight.unpacked().mean() == 3
+            return x @ self.weight.unpacked().T
+
+    model = Layer()
+    weight = model.weight
+    assert bl.measure_compute(model, torch.ones(2, 16), isolate=isolate).macs == 128 and model.weight is weight

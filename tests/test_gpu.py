@@ -8,7 +8,9 @@ from torch.ao import quantization
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import benchmark_lib as bl
+from benchmark_lib import selftest
 from benchmark_lib.core import device_supported
+from benchmark_lib.devices import Device
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20
@@ -20,7 +22,9 @@ def test_all_metrics_on_both_devices_leave_the_model_where_it_was(isolate):
     for home in ("cpu", "cuda"):
         model = mlp().to(home)
         result = bl.benchmark(model, X.to(home), isolate=isolate, strict=True, **QUICK)
-        assert result.devices == ["cpu", "cuda"] and all(all_finite(record) for *_, record in result.records())
+        assert result.devices == ["cuda", "cpu"]
+        unknown = [key for key, value in result.as_dict().items() if value != value]
+        assert unknown == ([] if isolate else ["speed_cuda_device_ms"])
         assert result.energy["cuda"].source == "nvml"
         assert result.environment["device.cuda"] == torch.cuda.get_device_name()
         assert {parameter.device.type for parameter in model.parameters()} == {home}
@@ -53,11 +57,26 @@ def test_each_attention_kernel_has_the_same_count(kernel, width):
     assert (record.macs, record.uncounted) == (2 * 8 * 32 * 32 * width, ())
 
 
-def test_a_device_side_assert_leaves_the_callers_context_usable():
-    mine = torch.ones(4, device="cuda")
-    result, warned = quick_benchmark(nn.Embedding(4, 4), torch.tensor([9]), devices="cuda", metrics="speed")
-    assert result.speed["cuda"].status == "failed" and "device-side assert" in warned[0]
-    assert mine.sum().item() == 4 and all_finite(bl.measure_speed(mlp(), X, device="cuda", **QUICK))
+@pytest.mark.parametrize("name", selftest.CASES)
+def test_the_selftest_passes(name):
+    check = selftest.run_case(name, Device.parse("cuda"))
+    assert check.status == "pass", check
+
+
+def test_a_model_that_fills_most_of_the_card_is_measured_in_place():
+    rows = int(0.6 * torch.cuda.mem_get_info()[0]) // 4096
+    model = nn.Embedding(rows, 1024, device="cuda")
+    with pytest.warns(bl.BenchmarkWarning, match="no room"):
+        assert bl.measure_memory(model, torch.tensor([1])).weights_mib == rows / 256
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [bl.Compile("reduce-overhead"), bl.Compile(options={"triton.cudagraphs": True}), bl.Compile(backend="cudagraphs")],
+    ids=str,
+)
+def test_each_way_to_a_cuda_graph_is_said_to_hide_the_peak(backend):
+    assert "replays" in bl.measure_memory(mlp(), X, device="cuda", backend=backend).reason
 
 
 def test_running_out_of_gpu_memory():
@@ -74,12 +93,7 @@ def test_work_on_one_device_is_not_filed_under_the_other():
 @pytest.mark.parametrize("isolate", [True, False])
 @pytest.mark.parametrize("mib", [0.25, 3, 1024])
 def test_a_constructed_peak_is_exact_whatever_else_is_on_the_card(mib, isolate):
-    ballast = torch.empty(64 * MIB, device="cuda")
-    memory = bl.measure_memory(
-        lambda x: x.new_empty(int(mib * MIB) // 4), torch.ones(MIB // 4), device="cuda", isolate=isolate
-    )
-    assert (memory.activations_mib, memory.peak_mib, memory.growth_mib) == (mib, mib + 1, 0)
-    del ballast
+    assert selftest.peak_memory(Device.parse("cuda"), mib, isolate).error == 0
 
 
 def test_a_leak_on_the_card():

@@ -2,7 +2,6 @@
 
 import math
 import os
-import threading
 import time
 from collections import deque
 from types import SimpleNamespace
@@ -213,53 +212,45 @@ def card(monkeypatch):
     return fake
 
 
-def card_energy(card, monkeypatch, counter):
-    """The energy of a 20 ms call at 100 W, on a clock that only calls and sleeps move, in step with the watcher."""
-    now, looked = [0.0], threading.Semaphore(0)
+def card_energy(card, monkeypatch, counter_watts, read_watts):
+    """The energy of a 20 ms call, on a clock that only calls and sleeps move. None is a sensor that the card lacks."""
+    now = [0.0]
 
     def sleep(seconds):
-        for _ in range(round(seconds / 0.01)):
-            now[0] += 0.01
-            while looked.acquire(blocking=False):
-                pass
-            if threading.active_count() > threads:
-                assert looked.acquire(timeout=30) and looked.acquire(timeout=30)
+        now[0] += seconds
 
-    def read(value):
-        looked.release()
-        return value
+    def sensor(watts, read):
+        return pynvml.NVMLError_NotSupported() if watts is None else lambda handle: int(1000 * watts * read())
 
-    def joules(handle):
-        if not counter:
-            raise pynvml.NVMLError_NotSupported()
-        return read(10_000 * int(now[0] * 10))
-
-    threads = threading.active_count()
-    card.nvmlDeviceGetTotalEnergyConsumption.side_effect = joules
-    card.nvmlDeviceGetPowerUsage.side_effect = lambda handle: read(100_000)
+    card.nvmlDeviceGetTotalEnergyConsumption.side_effect = sensor(counter_watts, lambda: int(now[0] * 10) / 10)
+    card.nvmlDeviceGetPowerUsage.side_effect = sensor(read_watts, lambda: 1)
     monkeypatch.setattr(energy, "time", SimpleNamespace(sleep=sleep, perf_counter=lambda: now[0]))
     monkeypatch.setattr(energy, "Timer", lambda call, **options: Timer(call, lambda: now[0], **options))
     return energy.profile_energy(Step(sleep, bl.Inputs(0.02), Device.parse("cuda:0")), Options())
 
 
-@pytest.mark.parametrize("counter", [True, False])
-def test_gpu_energy_from_the_counter_or_from_power(card, monkeypatch, counter):
-    record = card_energy(card, monkeypatch, counter)
-    assert (record.joules, record.mean_watts, record.idle_watts) == pytest.approx((2, 100, 100), rel=0.04)
+@pytest.mark.parametrize(
+    ("counter_watts", "read_watts", "doubt"),
+    [(100, 106, ""), (None, 100, ""), (100, None, "no power readings"), (57, 100, "disagree"), (0, 100, "disagree")],
+)
+def test_gpu_energy_from_the_counter_or_from_power(card, monkeypatch, counter_watts, read_watts, doubt):
+    record = card_energy(card, monkeypatch, counter_watts, read_watts)
+    assert (record.joules, record.mean_watts) == pytest.approx((2, 100), rel=0.04)
+    assert record.idle_watts == pytest.approx(read_watts or math.nan, nan_ok=True)
     assert record.source == "nvml" and record.energy_wh == record.joules / 3600
+    assert len(record.notes) == 2 + bool(doubt) and doubt in record.notes[-1]
     card.nvmlDeviceGetHandleByUUID.assert_called_once_with("GPU-second")
     assert card.nvmlInit.call_count == card.nvmlShutdown.call_count == 1
 
 
 @pytest.mark.parametrize("trouble", ["mig", "no driver", "stuck counter"])
-def test_a_card_that_cannot_be_read_is_unavailable(card, trouble):
-    card.nvmlDeviceGetTotalEnergyConsumption.return_value = 5
+def test_a_card_that_cannot_be_read_is_unavailable(card, monkeypatch, trouble):
     if trouble == "mig":
         card.properties.name += " MIG 1g.10gb"
     if trouble == "no driver":
         card.nvmlInit.side_effect = pynvml.NVMLError_LibraryNotFound()
     with pytest.raises(bl.BenchmarkError) as raised:
-        energy.profile_energy(Step(time.sleep, bl.Inputs(0.01), Device.parse("cuda")), Options())
+        card_energy(card, monkeypatch, *((0, None) if trouble == "stuck counter" else (100, 100)))
     assert raised.value.status == "unavailable"
 
 

@@ -12,8 +12,8 @@ ROOT = Path(__file__).parent.parent
 # Each module may import only from earlier entries, and from its own sub-package.
 ORDER = """errors checks units devices origins torchscript reach core inputs settings environment stats storages weights
 records agreement layer_profile columns exportable results comparison sweep_result progress step workloads backends
-sensors options profilers execution runner measure candidates comparing storage sweeps gate reporting cli __main__
-__init__""".split()
+sensors options profilers execution runner measure candidates comparing storage sweeps gate selftest reporting cli
+__main__ __init__""".split()
 # A record reaches these only inside the methods that show or save it.
 LATE_IMPORTS = {"reporting", "storage"}
 

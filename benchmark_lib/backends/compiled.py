@@ -96,8 +96,6 @@ class Compile(Backend):
                 f"Graph breaks cut the model into {graphs - graphs_before} graph(s), first at: "
                 f"{causes[0].strip().splitlines()[0]}. `Compile(fullgraph=True)` shows where."
             )
-        if step.device.kind == "cuda" and self.mode in ("reduce-overhead", "max-autotune"):
-            step.hidden_memory = "This mode replays CUDA graphs from a private pool, which hides a call's memory."
         step.listeners.append(_Recompiles())
         return call
 

@@ -24,13 +24,14 @@ from ..checks import check_choice
 from .parser import make_parser
 from .specs import load_model, parse_inputs
 from ..comparing import compare
-from ..devices import ACCELERATORS, available_devices
+from ..devices import Device, accelerator_kinds, available_devices, default_devices
 from ..errors import BenchmarkError, BenchmarkWarning
 from ..exportable import Exportable
 from ..gate import check
 from ..measure import benchmark, profile_layers
 from ..reporting.report import Remark, Report, Table
 from ..results import DEVICE_METRICS, BenchmarkResult
+from ..selftest import run_selftest
 from ..sensors.host_memory import flush_c_streams
 from ..storage import dumps, load, to_json
 from ..workloads.generation import Generation
@@ -60,7 +61,8 @@ def _presenter(arguments: Arguments) -> Callable[[Exportable], Answer]:
         for method, path in files.items():
             getattr(found, method)(path)
         text = dumps(found) if as_json else found.to_markdown() if as_markdown else repr(found)
-        return text, NOT_MEASURED if any(result.reasons() for result in found._results()) else SUCCESS
+        statuses = {record.status for result in found._results() for *_, record in result.records()}
+        return text, SUCCESS if statuses <= {"ok", "skipped"} else NOT_MEASURED
 
     return present
 
@@ -154,7 +156,7 @@ def _check(arguments: Arguments) -> Answer:
 # %% ../../nbs/cli/02_commands.ipynb #1466f8e1
 def _devices(arguments: Arguments) -> Answer:
     names = available_devices()
-    names += [kind for kind in ACCELERATORS if not any(name.startswith(kind) for name in names)]
+    names += [kind for kind in accelerator_kinds() if not any(name.startswith(kind) for name in names)]
     result = benchmark(torch.neg, torch.ones(8), metrics=DEVICE_METRICS, devices=names, max_time=0.05)
     rows, remarks = [], []
     for name in names:
@@ -175,7 +177,30 @@ def _devices(arguments: Arguments) -> Answer:
     return Report(f"torch {torch.__version__}", "", [Table(header, rows, len(header))], remarks).to_text(), SUCCESS
 
 # %% ../../nbs/cli/02_commands.ipynb #be2f30f9
-_COMMANDS = {"run": _run, "compare": _compare, "layers": _layers, "show": _show, "check": _check, "devices": _devices}
+def _selftest(arguments: Arguments) -> Answer:
+    device = Device.parse(arguments["device"]) if "device" in arguments else default_devices()[0]
+    checks, environment = run_selftest(device)
+    code = BREACH if any(found.status == "fail" for found in checks) else SUCCESS
+    if arguments.get("json"):
+        document = {"device": device.name, "checks": [asdict(found) for found in checks], "environment": environment}
+        return to_json(document, indent=1), code
+    tables = [
+        Table(["Check", "Expected", "Got", "Result"], [[c.name, c.expected, c.got, c.status] for c in checks], 4),
+        Table(["Environment", ""], [[name, str(value)] for name, value in environment.items()], 2),
+    ]
+    remarks = [Remark(found.name, found.note, found.status == "fail") for found in checks if found.note]
+    return Report(f"benchmark-lib selftest on {device.name}", "", tables, remarks).to_text(), code
+
+# %% ../../nbs/cli/02_commands.ipynb #3cc0d98f
+_COMMANDS = {
+    "selftest": _selftest,
+    "run": _run,
+    "compare": _compare,
+    "layers": _layers,
+    "show": _show,
+    "check": _check,
+    "devices": _devices,
+}
 
 
 @contextmanager

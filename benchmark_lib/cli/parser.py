@@ -16,7 +16,7 @@ from ..step import PRECISIONS
 
 # %% ../../nbs/cli/01_parser.ipynb #d6f3b41c
 _MODEL_HELP = "package.module:name, file.py:name (an instance or a factory), or an exported .pt2"
-_EXIT_CODES = "exit codes: 0 success, 1 a limit was breached, 2 a usage error, 3 something could not be measured"
+_EXIT_CODES = "exit codes: 0 success, 1 a check failed, 2 a usage error, 3 something could not be measured"
 
 
 def _add_running(parser: ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def _add_measuring(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("what to measure").add_argument
     lists: dict[str, Any] = {"action": "extend", "type": lambda text: text.split(","), "metavar": "A,B"}
     add("-m", "--metrics", **lists, help=f"any of {', '.join(METRICS)} (default: all)")
-    add("-d", "--devices", "--device", **lists, help="such as cpu,cuda:1 (default: the CPU and the first accelerator)")
+    add("-d", "--devices", "--device", **lists, help="such as cpu,cuda:1 (default: an accelerator, then the CPU)")
     add("--backend", choices=list(BACKENDS))
     add("--train", action="store_true", help="measure a training step")
     add("--generate", type=int, metavar="TOKENS", help="measure generating this many tokens")
@@ -80,7 +80,7 @@ def make_parser() -> ArgumentParser:
     add("--tolerance", type=float, help="the relative difference that counts as none (default: 0.02)")
     add = command("layers", "profile each module of a model", _add_running)
     add("model", help=_MODEL_HELP)
-    add("-d", "--device", help="(default: cpu)")
+    add("-d", "--device", help="(default: where the model is)")
     add("--depth", type=int, metavar="N", help="fold deeper modules into their ancestors")
     add("--trace", metavar="FILE", help="write a trace for Perfetto")
     add("--json", action="store_true", help="print a row for each module as JSON")
@@ -92,4 +92,7 @@ def make_parser() -> ArgumentParser:
     add("--baseline", metavar="FILE")
     add("--tolerance", type=float, help="the rise in a timing that counts as noise (default: 0.2)")
     command("devices", "say what can be measured here, and why not the rest")("--json", action="store_true")
+    add = command("selftest", "check this library on your hardware, against known answers")
+    add("-d", "--device", help="(default: the first accelerator, or else the CPU)")
+    add("--json", action="store_true", help="print the checks and the environment as JSON")
     return parser

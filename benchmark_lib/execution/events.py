@@ -57,7 +57,9 @@ Emit = Callable[[Event], None]
 
 # %% ../../nbs/execution/00_events.ipynb #a17ada55
 _LONGEST_MESSAGE = 1000
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC_FAILED")
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC_FAILED|Failed to allocate memory"
+)
 
 
 def where(frames: list[traceback.FrameSummary]) -> str:

@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 from ..core import ensure_device_supported
-from ..devices import Device
+from ..devices import CPU, Device
+from .placement import home_device
 from ..inputs import Inputs, as_inputs, describe_inputs, map_inputs, trimmed
 from ..options import Options
 from ..reach import reachable_tensors
@@ -42,6 +43,11 @@ class Subject:
             raise TypeError(f"`model` must be an nn.Module or another callable, not a {type(model).__name__}.")
         return cls(model, map_inputs(trimmed, as_inputs(sample)), options)
 
+    def home(self) -> Device:
+        "The device to measure on when none is named: the accelerator that the model is on, or else the CPU."
+        found = home_device(self.model, self.inputs)
+        return found if found.is_accelerator else CPU
+
     def ensure_supported(self, device: Device) -> None:
         "Raise if it is plain, without a call, that this cannot run on `device`."
         self.options.workload.ensure_supported(self.model)
@@ -68,12 +74,21 @@ class Job:
         subjects = [] if callable(self.subjects) else self.subjects
         return reachable_tensors([(s.model, s.inputs.args, s.inputs.kwargs) for s in subjects])
 
+    def destination(self) -> Device | None:
+        "Where a worker puts the tensors that are on an accelerator. None leaves each on its own."
+        return self.device or (CPU if self.metrics == ("size",) else None)  # a size needs no card
+
     def host_bytes(self) -> int:
         "How much of the host's memory a copy of the subjects would take."
-        on_host = self.device is not None and not self.device.is_accelerator
+        on_host = (place := self.destination()) is not None and not place.is_accelerator
         return stored_bytes(t for t in self.tensors() if t.is_cpu or (on_host and not t.is_meta))
 
     def accelerator(self) -> Device | None:
         "The accelerator that the job needs, if any."
-        devices = [self.device] if self.device else map(Device.of, self.tensors())
+        devices = [place] if (place := self.destination()) else map(Device.of, self.tensors())
         return next((device for device in devices if device.is_accelerator), None)
+
+    def doubled_bytes(self) -> int:
+        "What the subjects already take of that accelerator's memory, and a worker would take again."
+        card = self.accelerator()
+        return stored_bytes(t for t in self.tensors() if card and t.device == card.torch_device)

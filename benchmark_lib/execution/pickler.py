@@ -127,6 +127,8 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor):
+            if reducers.is_parameter_subclass(value):
+                return reducers.reduce_parameter(value)
             return (Tensor.to_mkldnn, (value.to_dense(),)) if value.is_mkldnn else NotImplemented
         if isinstance(value, type | FunctionType):
             self._note_origin(value)

@@ -9,12 +9,14 @@ __all__ = ['home_device', 'move_model', 'ensure_ran_on_device']
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..devices import ACCELERATORS, Device, accelerator_in_use
+from ..devices import Device, accelerator_in_use, accelerator_kinds
 from ..errors import UnsupportedDeviceError
 from ..inputs import Inputs, tensors_in
 from ..profilers.compute import OpWatcher
+from ..profilers.formulas import formula_for
+from ..profilers.free_ops import op_name
 from ..reach import reachable, reachable_tensors, root_modules
 from ..step import Step
 
@@ -42,33 +44,40 @@ class _DeviceWatcher(OpWatcher):
     def __init__(self) -> None:
         super().__init__()
         self.used: set[torch.device] = set()
+        self.contracting: set[torch.device] = set()  # where matmuls, convolutions and their kind ran
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         output = op(*args, **(kwargs or {}))
-        self.used.update(tensor.device for tensor in tensors_in(output))
+        devices = {tensor.device for tensor in tensors_in(output) if not tensor.is_meta}
+        self.used |= devices
+        if formula_for(op_name(op)):
+            # Attention on a card also returns its random seed, on the host.
+            self.contracting |= {device for device in devices if device.type != "cpu"} or devices
         return output
 
 
 def ensure_ran_on_device(step: Step, output: object) -> None:
     "Raise if the step, which gave `output`, does its work somewhere other than on its device."
-    target = step.device.torch_device
-
-    def any_here(tensors: list[Tensor]) -> bool:
-        return any(tensor.device == target for tensor in tensors)
-
-    if any_here(tensors_in(output)) if step.device.is_accelerator else not any(map(accelerator_in_use, ACCELERATORS)):
+    target, host = step.device.torch_device, torch.device("cpu")
+    if not step.device.is_accelerator and not any(map(accelerator_in_use, accelerator_kinds())):
         return
     watcher = _DeviceWatcher()
-    with watcher.watching():
-        step.eager()
+    try:
+        with watcher.watching():
+            step.eager()
+    except RuntimeError:  # it has run unwatched, so its output must speak for it
+        watcher.used |= {tensor.device for tensor in tensors_in(output)}
+    elsewhere = watcher.used - {target, host}
     if step.device.is_accelerator:
         # A kernel that torch does not dispatch can still work on the inputs.
-        ran_here = target in watcher.used or (not watcher.used and any_here(step.resident()))
-    else:
-        ran_here = not any(device.type in ACCELERATORS for device in watcher.used)
-    if not ran_here:
-        elsewhere = ", ".join(sorted(map(str, watcher.used - {target}))) or "the host"
+        busy = watcher.contracting or watcher.used or {tensor.device for tensor in step.resident()}
+        elsewhere = elsewhere or (set() if target in busy else {host})
+    if elsewhere:
         raise UnsupportedDeviceError(
-            f"The model works on {elsewhere}, not on {step.device.name}. Pass its tensors in the sample, or hold them "
-            "in a module, so that they can be moved."
+            f"The model works on {', '.join(sorted(map(str, elsewhere)))}, not on {step.device.name} alone. Pass its "
+            "tensors in the sample, or hold them in a module, so that they can be moved."
+        )
+    if step.device.is_accelerator and host in watcher.contracting:
+        step.notes.append(
+            "Part of the model's arithmetic runs on the CPU. The latency includes it; the memory does not."
         )

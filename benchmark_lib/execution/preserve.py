@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from ..devices import Device
 from ..errors import BenchmarkError, BenchmarkWarning
+from .reducers import is_parameter_subclass, reduce_parameter
 from ..reach import reachable
 from ..sensors.host_memory import free_bytes
 from ..settings import apply_settings, read_settings
@@ -38,9 +39,8 @@ def preserved_process(device: Device | None) -> Iterator[None]:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(torch.set_rng_state, torch.get_rng_state())
-        if device and device.is_accelerator:
-            backend = getattr(torch, device.kind)
-            undo.callback(backend.set_rng_state, backend.get_rng_state(device.torch_device), device.torch_device)
+        if device and (read_state := device.offers("get_rng_state")):
+            undo.callback(device.offers("set_rng_state"), read_state(device.torch_device), device.torch_device)
         yield
 
 # %% ../../nbs/execution/01_preserve.ipynb #1262d5f8
@@ -99,7 +99,21 @@ def _keep_tensor(tensor: Tensor, undo: ExitStack, back_up: bool) -> None:
         undo.callback(_restore_tensor, tensor, data, _bits(data) if back_up and data.numel() else None)
 
 
-def _use_stand_ins(modules: list[nn.Module], back_up: bool) -> None:
+def _stand_in(tensor: Tensor, back_up: bool) -> Tensor:
+    if is_parameter_subclass(tensor):
+        rebuild, (cls, data, requires_grad), attributes, *_ = reduce_parameter(tensor)
+        twin: Tensor = rebuild(cls, data.clone() if back_up else data, requires_grad)
+        vars(twin).update(copy.deepcopy(attributes, {id(tensor): twin} | _modules_in(attributes)))
+        return twin
+    return copy.deepcopy(tensor) if back_up else copy.copy(tensor)
+
+
+def _modules_in(attributes: dict[str, Any]) -> dict[int, Any]:
+    "A parameter may point back at its layer, which must not be copied along with it."
+    return {id(part): part for part in reachable(attributes, into_modules=False) if isinstance(part, nn.Module)}
+
+
+def _use_stand_ins(modules: list[nn.Module], back_up: bool, trains: bool) -> None:
     "Replace lazy and subclassed weights, which `.to()` and the first call rebuild beyond repair."
     stand_ins: dict[int, Any] = {}
     for module in (module for module in modules if not isinstance(module, torch.jit.ScriptModule)):
@@ -111,7 +125,8 @@ def _use_stand_ins(modules: list[nn.Module], back_up: bool) -> None:
                 if isinstance(tensor, nn.UninitializedBuffer):  # the one kind that cannot be copied
                     stand_ins[id(tensor)] = nn.UninitializedBuffer().to(tensor.device, tensor.dtype)
                 elif id(tensor) not in stand_ins:
-                    stand_ins[id(tensor)] = copy.deepcopy(tensor) if back_up else copy.copy(tensor)
+                    # A card may have no room for a copy, and only training is sure to write.
+                    stand_ins[id(tensor)] = _stand_in(tensor, back_up and (trains or tensor.is_cpu))
                 table[name] = stand_ins[id(tensor)]
 
 # %% ../../nbs/execution/01_preserve.ipynb #a1dabfea
@@ -149,5 +164,5 @@ def preserved_model(model: object, trains: bool = False) -> Iterator[None]:
         if not backup_fits:
             watched = [tensor for tensor in tensors if type(tensor) is nn.Parameter and not tensor.is_inference()]
             undo.callback(_warn_if_written, [(tensor, tensor._version) for tensor in watched])
-        _use_stand_ins(modules, backup_fits)
+        _use_stand_ins(modules, backup_fits, trains)
         yield

@@ -18,15 +18,18 @@ import tempfile
 import threading
 import time
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 import torch
 
+from ..devices import is_spoiled_fork
 from ..environment import describe_machine
-from .transport import read_surroundings
+from .transport import import_library, read_surroundings
 from .worker import python_command, work
 
 # %% ../../nbs/execution/13_server.ipynb #22f719cf
@@ -47,15 +50,35 @@ def _publish(path: Path, number: int) -> None:
     path.with_suffix(".part").write_text(str(number))
     path.with_suffix(".part").replace(path)
 
+# %% ../../nbs/execution/13_server.ipynb #9adbe7bf
+def _forks_are_spoiled() -> bool:
+    if not (pid := os.fork()):
+        try:
+            os._exit(is_spoiled_fork())
+        finally:
+            os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
+
+
+def _import_for_workers(folder: Path, left_to_workers: Sequence[str]) -> str | None:
+    "Import a job's libraries, and give the package that started a driver, if one did."
+    surroundings = read_surroundings(folder)
+    # With this variable, a library that asks whether CUDA is available does not start the driver.
+    surroundings.enter(folder.parent, PYTORCH_NVML_BASED_CUDA_CHECK="1")
+    for name in surroundings.libraries:
+        if name not in sys.modules and (package := name.partition(".")[0]) not in left_to_workers:
+            import_library(name)
+            if _forks_are_spoiled():
+                return package
+    describe_machine()  # it is cached, and loading cuDNN for its version would double the cost of a small job
+    return None
+
 
 def _run_worker(folder: Path, method: str) -> int:
     if method == "spawn":
         process = subprocess.Popen(python_command("worker", "work", str(folder)), stdin=subprocess.DEVNULL)
         pid, wait = process.pid, process.wait
     else:
-        # With this variable, a library that asks whether CUDA is available does not start the driver.
-        read_surroundings(folder).enter(folder.parent, PYTORCH_NVML_BASED_CUDA_CHECK="1")
-        describe_machine()  # it is cached, and loading cuDNN for its version would double the cost of a small job
         pid = os.fork()
         if not pid:
             work(str(folder), forked=True)
@@ -99,15 +122,20 @@ def _watch(caller_pid: int, directory: str) -> None:
     _leave(directory)
 
 
-def serve(directory: str, caller_pid: int) -> NoReturn:
-    "Run a worker for each line on standard input, until the caller is gone."
+def serve(
+    directory: str, caller_pid: int, left_to_workers: Sequence[str] = (), pending: Sequence[str] = ()
+) -> NoReturn:
+    "Run a worker for each pending line and each on standard input, until the caller is gone."
     torch.set_num_threads(1)  # an op that runs during some import must not start OpenMP's threads
     warnings.simplefilter("ignore")  # the caller has seen what its imports have to say
     signal.signal(signal.SIGTERM, lambda *_: _leave(directory))
     threading.Thread(target=_watch, args=(caller_pid, directory), daemon=True).start()
-    for line in sys.stdin:
+    for line in chain(pending, sys.stdin):
         name, method = line.split()
         folder = Path(directory, name)
+        if method == "fork" and (culprit := _import_for_workers(folder, left_to_workers)):
+            again = python_command("server", "serve", directory, caller_pid, [*left_to_workers, culprit], [line])
+            os.execv(sys.executable, again)
         exit_code = _run_worker(folder, method)
         gc.freeze()
         gc.enable()  # it was off for the imports

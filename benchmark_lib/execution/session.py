@@ -16,7 +16,7 @@ import torch
 
 from ..agreement import Outputs, outputs_of
 from ..backends.base import Eager
-from ..core import is_quantized
+from ..core import ensure_not_replicated, is_quantized
 from ..errors import BenchmarkError
 from .events import Emit, Working, explain
 from .job import Job, Subject
@@ -61,6 +61,7 @@ class Session:
     def _place(self) -> Step:
         model, inputs, device = self.subject.model, self.subject.inputs, self.job.device
         self.options.workload.ensure_supported(model)
+        ensure_not_replicated(model)  # its threads would escape the count
         try:
             self._guard()
         except BenchmarkError:  # it can still be counted where it is

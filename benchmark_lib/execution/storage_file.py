@@ -24,11 +24,11 @@ def _memory_of(storage: UntypedStorage) -> Any:
 
 
 def _read_storage(source: str | bytes, offset: int, size_bytes: int, device: str) -> UntypedStorage:
-    storage = torch.empty(size_bytes, dtype=torch.uint8, device="cpu").untyped_storage()
+    data = torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
     with open(source, "rb") if isinstance(source, str) else io.BytesIO(source) as file:
         file.seek(offset)
-        file.readinto(_memory_of(storage))
-    return storage if device == "cpu" else storage.to(device=torch.device(device))
+        file.readinto(_memory_of(data.untyped_storage()))
+    return data.to(device).untyped_storage()  # a storage cannot move itself to every device, as a tensor can
 
 
 def _typed(storage: UntypedStorage, dtype: torch.dtype) -> Any:

@@ -9,6 +9,7 @@ __all__ = ['PROFILERS', 'Profiler', 'run_job']
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,7 +32,7 @@ from ..profilers.layers import profile_by_layer
 from ..profilers.memory import profile_memory
 from ..profilers.race import RaceRecord, profile_race
 from ..profilers.size import profile_size
-from ..profilers.speed import profile_speed
+from ..profilers.speed import profile_speed, with_device_time
 from ..reach import reachable_tensors
 from benchmark_lib.records import (
     ComputeRecord,
@@ -54,6 +55,7 @@ class Profiler:
     measure: Callable[[Sequence[Session]], Record]
     on_device: bool = True  # False if the figures are the same everywhere
     imports: tuple[str, ...] = ()  # slow imports that a worker's parent can make once for all jobs
+    complete: Callable[[Step, Any], Record] | None = None  # adds what would disturb other metrics, after them all
 
 
 def _size(sessions: Sequence[Session]) -> Record:
@@ -110,7 +112,7 @@ PROFILERS = {
     "size": Profiler(SizeRecord, _size, on_device=False),
     "compute": Profiler(ComputeRecord, _on_eager_step(lambda step, _: profile_compute(step)), on_device=False),
     "memory": Profiler(MemoryRecord, _on_warm_step(lambda step, _: profile_memory(step))),
-    "speed": Profiler(SpeedRecord, _on_warm_step(profile_speed), imports=("scipy.special",)),
+    "speed": Profiler(SpeedRecord, _on_warm_step(profile_speed), imports=("scipy.special",), complete=with_device_time),
     "energy": Profiler(EnergyRecord, _on_warm_step(profile_energy), imports=("codecarbon.core.cpu",)),
     "layers": Profiler(LayerProfile, _on_warm_step(profile_by_layer)),
     # These serve `compare` and a sweep's store.
@@ -149,6 +151,12 @@ def run_job(job: Job, emit: Emit, owns_process: bool = False) -> None:
             emit(Failed(None, failure.status, str(failure)))
             return
         sessions = [Session(subject, job, emit, owns_process) for subject in subjects]
+        events = []
         for metric in (metric for metric in PROFILERS if metric in job.metrics):
             emit(Working(metric))
-            emit(_measure(metric, sessions))
+            events.append(_measure(metric, sessions))
+            emit(events[-1])
+        for event in events:
+            if isinstance(event, Measured) and (complete := PROFILERS[event.metric].complete):
+                with sessions[0].warm() as step:
+                    emit(Measured(event.metric, complete(step, event.record)))

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ..inputs import tensors_in
+from ..inputs import map_tensors, tensors_in
 from .formulas import Args, formula_for
 from .free_ops import is_free, op_name
 from ..reach import reachable
@@ -95,7 +95,10 @@ class MacCounter(OpWatcher):
         kwargs, name = kwargs or {}, op_name(op)
         self.ops_seen += 1
         known = name in REGISTERED_MACS or formula_for(name) is not None
-        if not known and not is_free(op):
+        if name == "higher_order::out_dtype" and not known:
+            with self:  # the op inside is counted on shapes alone, since it may have no kernel for these dtypes
+                args[0](*map_tensors(lambda tensor: torch.empty(tensor.shape, device="meta"), args[2:]))
+        elif not known and not is_free(op):
             with self:
                 output = self._run_parts(op, name, args, kwargs)
             if output is not NotImplemented:

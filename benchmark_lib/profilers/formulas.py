@@ -35,6 +35,11 @@ def _summed_products(args: Args, output: Tensor) -> int:
     return int(args[1].numel() * args[2].size(-1))
 
 
+def _linear_backward(args: Args, output: object) -> int:
+    _, grad_output, weight, wanted = args
+    return int(grad_output.numel() * weight.size(-1) * sum(wanted[:2]))
+
+
 def _grouped_product(args: Args, output: Tensor) -> int:
     groups_split_the_sum = args[0].dim() == args[1].dim() == 2
     return _product(0)(args, output[0] if groups_split_the_sum else output)
@@ -65,6 +70,10 @@ def _convolution_backward(args: Args, output: object) -> int:
     # The gradient of the input and that of the weight each cost one forward pass.
     grad_output, image, weight, *_, transposed, _, _, wanted = args
     return _at_each_position(weight, image if transposed else grad_output) * sum(wanted[:2])
+
+
+def _mps_convolution_backward(positions: int) -> Formula:
+    return lambda args, output: _at_each_position(args[2], args[positions]) * sum(args[-1][:2])
 
 
 def _fused_convolution(args: Args, output: Tensor) -> int:
@@ -145,6 +154,13 @@ def _cudnn_recurrent_backward(args: Args, output: object) -> int:
     layers = [_matrices(weights[start : start + per_layer]) for start in range(0, len(weights), per_layer)]
     return _recurrent_backward(sequence, state, layers, directions=1 + args[-5])
 
+
+def _mps_recurrent_backward(args: Args, output: object) -> int:
+    sequence, _, (state, *_), weights = args[5:9]
+    matrices = _matrices(weights)
+    layers = [matrices[start : start + 2] for start in range(0, len(matrices), 2)]
+    return _recurrent_backward(sequence, state, layers, directions=1 + args[-2])
+
 # %% ../../nbs/profilers/01_formulas.ipynb #37519b24
 _SDPA = r"aten::_scaled_dot_product_(\w+_attention(_for_cpu|_overrideable)?|attention_math_for_mps)"
 _FAMILIES: dict[str, Formula] = {
@@ -156,6 +172,7 @@ _FAMILIES: dict[str, Formula] = {
     r"_?quantized::(linear(?!_prepack|_unpack)\w*|matmul|int4mm\w+|wrapped_\w+_linear\w*)": _product(0),
     r"(sparse|onednn)::q?linear(?!_prepack|_unpack)\w*|mkl::_mkl_linear|mkldnn::_linear_pointwise": _product(0),
     r"aten::(addmm|addmv|baddbmm|_addmm_activation|_sparse_addmm|sspaddmm)": _product(1),
+    r"aten::(mkldnn_)?linear_backward": _linear_backward,
     r"aten::addbmm": _summed_products,
     r"aten::addr": lambda args, output: int(output.numel()),
     r"aten::_cslt_sparse_mm": lambda args, output: int(output.numel() * args[1].size(0)),
@@ -168,6 +185,8 @@ _FAMILIES: dict[str, Formula] = {
     r"aten::((cudnn|miopen|_mps)_convolution_transpose|slow_conv_transpose\dd)": _convolution(1, transposed=True),
     r"aten::(cudnn|miopen|miopen_depthwise|mkldnn|_mps|_nnpack_spatial)_convolution(_add)?(_relu)?": _convolution(1),
     r"aten::(_?conv_depthwise\dd|_?slow_conv\dd_forward|slow_conv_dilated\dd)": _convolution(1),
+    r"aten::mps_convolution_backward": _mps_convolution_backward(positions=1),
+    r"aten::mps_convolution_transpose_backward": _mps_convolution_backward(positions=0),
     r"aten::conv_tbc": lambda args, output: int(args[1].numel() * _tokens(output)),
     r"_?quantized::conv_transpose\dd(_dynamic)?|mkldnn::_convolution_transpose_pointwise": _convolution(1, True),
     r"_?quantized::conv\dd(_add)?(_relu)?(_dynamic)?|mkldnn::_convolution_pointwise": _fused_convolution,
@@ -189,6 +208,7 @@ _FAMILIES: dict[str, Formula] = {
     r"aten::quantized_(lstm|gru)|quantized::quantized_\w+_cell_dynamic": _packed_recurrent,
     r"aten::mkldnn_rnn_layer_backward": lambda args, output: _recurrent_backward(args[0], args[5], [[*args[1:3]]], 1),
     r"aten::(_cudnn|miopen)_rnn_backward": _cudnn_recurrent_backward,
+    r"aten::lstm_mps_backward": _mps_recurrent_backward,
 }
 
 

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from .timing import Timer
 from ..records import MemoryRecord
+from ..sensors.graphs import watching_replays
 from ..sensors.host_memory import live_bytes, peak_resident_bytes
 from ..sensors.kineto import host_allocation_bytes, raw_events
 from ..step import Step
@@ -33,7 +34,7 @@ class Usage:
 
     peak_bytes: int = 0
     kept_bytes: int = 0
-    cached_bytes: int = 0  # reserved from the device beyond the peak
+    cached_bytes: float = 0  # reserved from the device beyond the peak
 
 
 _CALL_MARK = "benchmark_lib.call"
@@ -65,7 +66,7 @@ def _accelerator_usage(step: Step, call: Callable[[], object]) -> Usage:
     # "Allocated" bytes are rounded up to blocks. They serve where the allocator does not know what was requested.
     kind = "requested_bytes" if after.get("requested_bytes.all.peak") else "allocated_bytes"
     peak, now, start = (after.get(f"{kind}.all.peak", 0), *(s.get(f"{kind}.all.current", 0) for s in (after, before)))
-    return Usage(peak - start, now - start, cached_bytes=after.get("reserved_bytes.all.peak", 0) - peak)
+    return Usage(peak - start, now - start, cached_bytes=after.get("reserved_bytes.all.peak", nan) - peak)
 
 
 def _usage(step: Step, calls: int, collect_garbage: bool = False) -> list[Usage]:
@@ -127,13 +128,25 @@ def _bytes_here(step: Step, tensors: list[Tensor]) -> int:
     return stored_bytes(tensor for tensor in tensors if tensor.device == step.device.torch_device)
 
 
+_REPLAYED = "The model replays a captured graph from a private pool, which hides a call's memory."
+
+
+def _blind_spot(step: Step) -> str:
+    "Why the device's statistics would not show what a call allocates, if they would not."
+    if step.hidden_memory or not step.device.is_accelerator:
+        return step.hidden_memory
+    probe = torch.empty(1, device=step.device.torch_device)
+    allocator = step.device.allocator()
+    # With caching switched off, the statistics exist and stay at zero.
+    if not allocator or allocator.memory_stats(step.device.index).get("allocated_bytes.all.current", 0) < probe.nbytes:
+        return f"torch keeps no peak memory statistic for {step.device.kind} here. See `process_mib`."
+    allocator.empty_cache()
+    return ""
+
+
 def profile_memory(step: Step) -> MemoryRecord:
     "The memory of a step whose first call has been made."
-    hidden = step.hidden_memory
-    if allocator := step.device.allocator():
-        allocator.empty_cache()
-    elif step.device.is_accelerator:
-        hidden = f"torch keeps no peak memory statistic for {step.device.kind}. See `process_mib`."
+    hidden = _blind_spot(step)
     weights = [tensor for weight in weights_of(step.model) for tensor in weight.stored]
     weights_bytes, resident_bytes = _bytes_here(step, weights), _bytes_here(step, weights + step.resident())
     del weights  # unpacking made copies, which must not be in the size of the process
@@ -146,7 +159,10 @@ def profile_memory(step: Step) -> MemoryRecord:
 
     activation_bytes = cached_bytes = growth_bytes = nan
     if not hidden:
-        usages = _usage(step, calls=2)
+        with watching_replays(step.device) as replayed:
+            usages = _usage(step, calls=2)
+        hidden = _REPLAYED if replayed else ""
+    if not hidden:
         activation_bytes, cached_bytes = max(u.peak_bytes for u in usages), max(u.cached_bytes for u in usages)
         growth_bytes = _growth_bytes(step, usages, statistics.median(samples_s))
     notes = []

@@ -17,7 +17,7 @@ from functools import partial
 import numpy as np
 
 from ..options import Options
-from .speed import Stopwatch
+from .speed import Stopwatch, with_device_time
 from .timing import Timer
 from ..records import Record, SpeedRecord, Speedup
 from ..stats import Samples, median_half_width
@@ -100,4 +100,7 @@ def profile_race(turns: Sequence[tuple[Callable[[], AbstractContextManager[Step]
     for watch, runner in zip(watches, runners, strict=True):
         with runner.turn():
             speeds.append(watch.record(runner.samples_s))
+    for index, runner in enumerate(runners):
+        with runner.turn():
+            speeds[index] = with_device_time(watches[index].step, speeds[index])
     return RaceRecord(speeds=tuple(speeds), speedups=tuple(speedups))

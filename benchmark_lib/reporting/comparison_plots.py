@@ -94,7 +94,7 @@ def plot_radar(comparison: Comparison, keys: list[str], minimize: list[str]) -> 
     rows = comparison.rows()
     if not keys:
         per_device = ("speed_{}_p50_ms", "memory_{}_peak_mib", "energy_{}_joules")
-        usual = [key.format(device) for key in per_device for device in comparison.devices[:1]]
+        usual = [key.format(device) for key in per_device for device in comparison._main_devices()[:1]]
         keys = [k for k in (*usual, "size_weight_bytes", "compute_macs", "score") if any(k in r for r in rows.values())]
     check_keys(keys, list(rows.values()))
     if len(keys) < 3:

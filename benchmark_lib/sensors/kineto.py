@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity
 
 from ..devices import Device
 from ..errors import BenchmarkError
@@ -50,13 +51,19 @@ def union_ns(spans: list[tuple[int, int]]) -> int:
     return covered
 
 
+def _sees_kernels(device: Device) -> bool:
+    activity = getattr(ProfilerActivity, device.kind.upper(), ProfilerActivity.PrivateUse1)
+    return device.kind != "mps" and activity in torch.profiler.supported_activities()
+
+
 def busy_ms(work: Callable[[], object], device: Device) -> float:
     "How long kernels ran on an accelerator during `work`."
-    events = raw_events(work, use_device=device.kind) if device.properties() else []
+    if not _sees_kernels(device):
+        raise BenchmarkError(f"torch's profiler does not see the kernels of {device.kind} devices.", "unavailable")
     spans = [
         (event.start_ns(), event.start_ns() + event.duration_ns())
-        for event in events
-        if event.device_type().name.lower() == device.kind and not event.is_user_annotation()
+        for event in raw_events(work, use_device=device.kind)
+        if event.device_type() != DeviceType.CPU and not event.is_user_annotation()
     ]
     if not spans:
         raise BenchmarkError(f"torch's profiler saw no kernel on {device.name}.", "unavailable")

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import psutil
+import torch
 
 from ..devices import Device
 from ..errors import BenchmarkError
@@ -30,9 +31,12 @@ class Card:
         except self.nvml.NVMLError_NotSupported:
             return None
 
-    def watts(self) -> float:
-        "The board's power draw."
-        return float(self.nvml.nvmlDeviceGetPowerUsage(self.handle)) / 1e3
+    def watts(self) -> float | None:
+        "The board's power draw, or None on a card that does not report it. It can be a mean over the last second."
+        try:
+            return float(self.nvml.nvmlDeviceGetPowerUsage(self.handle)) / 1e3
+        except self.nvml.NVMLError_NotSupported:
+            return None
 
     def throttle_causes(self) -> list[str]:
         "Why the card is running below its clock, if it is."
@@ -55,11 +59,11 @@ class Card:
 @contextmanager
 def open_card(device: Device) -> Iterator[Card]:
     "The card behind `device`. Any NVML failure in the block becomes the status `unavailable`."
-    if device.kind != "cuda":
-        raise BenchmarkError(f"There is no energy sensor for {device.kind} devices.", "unavailable")
     import pynvml
 
-    card = device.properties()
+    card, no_sensor = device.properties(), f"There is no energy sensor for {device.kind} devices."
+    if not hasattr(card, "uuid"):
+        raise BenchmarkError(no_sensor, "unavailable")
     if "MIG" in card.name:
         raise BenchmarkError("A MIG slice has no energy figure of its own.", "unavailable")
     try:
@@ -69,15 +73,18 @@ def open_card(device: Device) -> Iterator[Card]:
         finally:
             pynvml.nvmlShutdown()  # NVML counts its users, so the caller's own use goes on
     except pynvml.NVMLError as error:
-        raise BenchmarkError(f"NVML cannot read this card: {error}.", "unavailable") from error
+        is_nvidia = device.kind == "cuda" and not torch.version.hip
+        reason = f"NVML cannot read this card: {error}." if is_nvidia else f"There is no energy sensor for {card.name}."
+        raise BenchmarkError(reason, "unavailable") from error
 
 # %% ../../nbs/sensors/02_nvml.ipynb #9b3ea76f
 def card_doubts(device: Device) -> list[str]:
     "Notes on anything that is slowing the card right now."
     notes = []
     with suppress(BenchmarkError), open_card(device) as card:
-        if others := card.other_processes():
-            notes.append(f"{others} other process(es) hold this GPU, perhaps your own. Stop any that are busy.")
+        with suppress(card.nvml.NVMLError):  # as under WSL, which lists no processes
+            if others := card.other_processes():
+                notes.append(f"{others} other process(es) hold this GPU, perhaps your own. Stop any that are busy.")
         if causes := card.throttle_causes():
             notes.append(f"The GPU was throttled by {' and '.join(causes)}. Lock its clocks for repeatable figures.")
     return notes

@@ -57,7 +57,7 @@ def _identity(plan: Plan, machines: list[dict[str, Any]]) -> dict[str, Any]:
         "build": stable_key(plan.build, loose=True),
         "workload code": stable_key([plan.options.workload, plan.options.backend], loose=True),
         "metrics": sorted(plan.metrics),
-        "devices": [device.name for device in plan.devices],
+        "devices": sorted(device.name for device in plan.devices),
         **plan.options.describe(),
         **{f"the machine's {key}": " or ".join(values) for key, values in hardware.items()},
     }
@@ -80,6 +80,8 @@ def _run_sweep(plan: Plan, grid: Grid, path: FilePath | None, client: Any, exclu
         keys = _keys(points)
         store = Store(path, _identity(plan, cluster.hardware() if cluster else [plan.hardware()]))
         done = {i: replace(store.results[key], point=points[i]) for i, key in enumerate(keys) if key in store.results}
+        if not any(device.is_extra for device in plan.devices):  # what was skipped has now been asked for
+            done = {i: result for i, result in done.items() if all(r.status != "skipped" for *_, r in result.records())}
     missing = {index: point for index, point in enumerate(points) if index not in done}
     with Progress(plan.options.progress, total=len(missing)) as progress:
         here = (
@@ -171,7 +173,12 @@ def sweep_batch_sizes(
     if not any(tensor.dim() and len(tensor) == old for tensor in tensors_in(arguments)):
         raise ValueError(f"No tensor in the sample has a leading dimension of {old}, so there is no batch to resize.")
     grid = {"batch_size": [check_count("sizes", size, least=1) for size in one_or_many("sizes", sizes)]}
-    plan = Plan(partial(_at_batch_size, subject, old), parse_metrics(metrics), parse_devices(devices), subject.options)
+    plan = Plan(
+        partial(_at_batch_size, subject, old),
+        parse_metrics(metrics),
+        parse_devices(devices, subject.home()),
+        subject.options,
+    )
     return _run_sweep(plan, grid, store, client, _after_out_of_memory)
 
 

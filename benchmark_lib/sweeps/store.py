@@ -31,6 +31,7 @@ _STORE_FORMAT = f"{FORMAT}.sweep_store"
 def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     "Only what both name is compared, so that a store outlives a release that records more."
     wanted = json.loads(to_json(wanted))
+    stored = stored | {"devices": sorted(stored["devices"])} if "devices" in stored else stored  # in any order
     return [
         f"another {name}"
         if name in ("build", "workload code")
