@@ -14,8 +14,8 @@ lint: .venv/.dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/ruff check --isolated --select F benchmark_lib
+	.venv/bin/lint-imports
 	.venv/bin/mypy
-
 # Run after editing a notebook.
 export: .venv/.dev
 	.venv/bin/ruff format nbs

@@ -6,7 +6,7 @@ import sys
 import time
 import warnings
 
-from benchmark_lib.environment import describe_environment
+from benchmark_lib.devices.environment import describe_environment
 
 warnings.simplefilter("ignore")
 

@@ -11,10 +11,9 @@ from common import header, in_new_process, row, seconds, target
 from torch import nn
 
 import benchmark_lib as bl
-from benchmark_lib.devices import Device
-from benchmark_lib.profilers.compute import profile_compute
+from benchmark_lib.devices.device import Device
+from benchmark_lib.profilers.step import Step
 from benchmark_lib.sensors.host_memory import peak_resident_bytes
-from benchmark_lib.step import Step
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
@@ -112,10 +111,10 @@ def cost() -> None:
 
     header("Cost of counting", "Measured", "Target")
     resnet, x = models.resnet50().eval(), torch.randn(1, 3, 224, 224)
-    step = Step(resnet, bl.Inputs(x), Device.parse("cpu"))
-    with step.active():
+    step = Step.of(resnet, x)
+    with step.work.active():
         forward_s = seconds(step.call, 15)
-        ratio = seconds(lambda: profile_compute(step), 15) / forward_s
+        ratio = seconds(lambda: Compute().measure(step), 15) / forward_s
     row("Counting ResNet-50, in forward passes", f"{ratio:.1f}", target("3", ratio <= 3))
     bl.measure_compute(resnet, x)
     ratio = seconds(lambda: bl.measure_compute(resnet, x), 7) / forward_s

@@ -8,37 +8,51 @@ __all__ = ['Compile']
 # %% ../../nbs/backends/01_compiled.ipynb #99c55636
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .base import Backend
-from ..checks import check_choice
-from ..devices import Device
-from ..step import Forward, Listener, Step
+from .base import Backend, Prepared
+from ..base.checks import check_choice
+from ..model.inputs import Inputs
+from ..model.private.names import dynamo_backend, dynamo_counts, inductor_modes
+from ..workloads.work import Forward, Listener
 
 # %% ../../nbs/backends/01_compiled.ipynb #8b90964b
-def _dynamo_counts() -> tuple[int, dict[str, int]]:
-    "How many graphs have been compiled in this process, and the graph breaks by their cause."
-    from torch._dynamo.utils import counters
+class _CompilerWatch(Listener):
+    def __init__(self) -> None:
+        self.before, self.untimed, self.timed = dynamo_counts(), Counter[str](), Counter[str]()
 
-    return counters["stats"]["unique_graphs"], dict(counters["graph_break"])
-
-
-class _Recompiles(Listener):
-    graphs = 0
+    def look(self) -> None:
+        self.untimed += dynamo_counts() - self.before
+        self.start()
 
     def start(self) -> None:
-        self.graphs -= _dynamo_counts()[0]
+        self.before = dynamo_counts()
 
     def stop(self, calls: int) -> None:
-        self.graphs += _dynamo_counts()[0]
+        self.timed += dynamo_counts() - self.before
 
     def doubts(self) -> list[str]:
-        advice = "Look for Python state that changes between calls (`TORCH_LOGS=recompiles`)."
-        return [f"The model was recompiled {self.graphs} time(s) during timing. {advice}"] if self.graphs else []
+        notes, graphs = [], self.untimed["graphs"]
+        if not graphs:
+            notes.append("No new graph was compiled, so the model may be running eagerly (`TORCH_LOGS=dynamo`).")
+        elif causes := [cause for cause in self.untimed if cause not in ("graphs", "given_up")]:
+            first = causes[0].strip().splitlines()[0]
+            advice = "`Compile(fullgraph=True)` shows where."
+            notes.append(f"Graph breaks cut the model into {graphs} graph(s), first at: {first}. {advice}")
+        if graphs and (self.untimed + self.timed)["given_up"]:
+            notes.append(
+                "The compiler gave up on part of the model, after an error or too many recompilations, and that part "
+                "was timed in eager mode. `TORCH_LOGS=dynamo,recompiles` shows why."
+            )
+        if self.timed["graphs"]:
+            advice = "Look for Python state that changes between calls (`TORCH_LOGS=recompiles`)."
+            notes.append(f"The model was recompiled {self.timed['graphs']} time(s) during timing. {advice}")
+        return notes
 
 # %% ../../nbs/backends/01_compiled.ipynb #0fe4aaf7
 def _with_own_code(forward: Forward) -> Forward:
@@ -70,35 +84,21 @@ class Compile(Backend):
         compiler = self.backend
         if isinstance(compiler, str) and compiler != "inductor":
             check_choice("dynamo backend", compiler, torch.compiler.list_backends(exclude_tags=()))
-            compiler = torch._dynamo.lookup_backend(compiler)  # here, since a worker may not have it registered
+            compiler = dynamo_backend(compiler)  # here, since a worker may not have it registered
         elif compiler == "inductor" and self.mode is not None:
-            from torch._inductor import list_mode_options
-
-            check_choice("mode", self.mode, list_mode_options())
+            check_choice("mode", self.mode, inductor_modes())
         if self.mode and self.options:
             raise ValueError("torch.compile takes `mode` or `options`, not both.")
         object.__setattr__(self, "_compiler", compiler)
 
-    def prepare(self, step: Step) -> Callable[[], object]:
-        graphs_before, breaks_before = _dynamo_counts()
+    def prepare(self, model: Forward, samples: Sequence[Inputs], device: torch.device) -> Forward:
         arguments = {name: getattr(self, name) for name in ("mode", "fullgraph", "dynamic", "options")}
         if "isolate_recompiles" in inspect.signature(torch.compile).parameters:  # covers code after a graph break too
             arguments["isolate_recompiles"] = True
-        call = step.bind(
-            lambda forward: torch.compile(_with_own_code(forward), backend=vars(self)["_compiler"], **arguments)
-        )
-        call()  # compilation happens in the first call
-        graphs, breaks = _dynamo_counts()
-        if graphs == graphs_before:
-            step.notes.append("No new graph was compiled, so the model may be running eagerly (`TORCH_LOGS=dynamo`).")
-        elif causes := [cause for cause, count in breaks.items() if count > breaks_before.get(cause, 0)]:
-            step.notes.append(
-                f"Graph breaks cut the model into {graphs - graphs_before} graph(s), first at: "
-                f"{causes[0].strip().splitlines()[0]}. `Compile(fullgraph=True)` shows where."
-            )
-        step.listeners.append(_Recompiles())
-        return call
+        compiled = torch.compile(_with_own_code(model), backend=vars(self)["_compiler"], **arguments)
+        return Prepared(compiled, listeners=(_CompilerWatch(),))
 
-    def code(self, device: Device) -> tuple[list[str], str]:
-        arguments = "".join(f", {name}={value!r}" for name, value in self.changed_options().items())
-        return [f"model = torch.compile(model{arguments})"], "model(*args, **kwargs)"
+    def code(self, device: torch.device) -> tuple[list[str], str]:
+        return [
+            f"model = torch.compile({', '.join(filter(None, ('model', self._arguments())))})"
+        ], "model(*args, **kwargs)"

@@ -7,34 +7,35 @@ __all__ = ['CudaGraph']
 
 # %% ../../nbs/backends/02_cuda_graph.ipynb #11db13a7
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+from torch import Tensor
 
-from .base import Backend
-from ..devices import Device
-from ..errors import UnsupportedDeviceError
-from ..step import Step
-from ..workloads.base import Workload
+from .base import Backend, Prepared, bound_once
+from ..base.errors import UnsupportedDeviceError
+from ..model.inputs import Inputs, map_tensors, tensors_in
+from ..workloads.work import Forward, Workload
 
 # %% ../../nbs/backends/02_cuda_graph.ipynb #a7060bdf
 _CALLS_BEFORE_CAPTURE = 3  # libraries choose kernels and allocate workspaces in their first calls
 
 
-def _capture(step: Step) -> tuple[torch.cuda.CUDAGraph, object]:
+def _capture(call: Callable[[], object], device: torch.device) -> tuple[torch.cuda.CUDAGraph, object]:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    step.device.synchronize()
+    torch.cuda.synchronize(device)
     with torch.cuda.stream(stream):
         for _ in range(_CALLS_BEFORE_CAPTURE):
-            step.eager()
-    step.device.synchronize()
+            call()
+    torch.cuda.synchronize(device)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             # A capture that fails leaves its stream current, so the outer context puts ours back.
             with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
-                output = step.eager()
+                output = call()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -57,23 +58,37 @@ class CudaGraph(Backend):
 
     name = "cuda_graph"
     inference_only = replays = True
+    is_lazy = False
 
-    def ensure_supported(self, device: Device, workload: Workload, precision: str | None) -> None:
+    def ensure_supported(self, device: torch.device, workload: Workload, precision: str | None) -> None:
         super().ensure_supported(device, workload, precision)
-        if device.kind != "cuda":
+        if device.type != "cuda":
             raise UnsupportedDeviceError('A CUDA graph needs a CUDA device. Pass `devices="cuda"`.')
 
-    def prepare(self, step: Step) -> Callable[[], object]:
-        graph, output = _capture(step)
-        step.hidden_memory = "A CUDA graph replays from a private pool, which hides a call's memory."
+    def prepare(self, model: Forward, samples: Sequence[Inputs], device: torch.device) -> Forward:
+        graph, output = _capture(partial(model, *samples[0].args, **samples[0].kwargs), device)
+        static = tensors_in((samples[0].args, samples[0].kwargs))
 
-        def replay() -> object:
+        def replay(moves: list[tuple[Tensor, Tensor]]) -> object:
+            originals = [buffer.clone() for buffer, _ in moves]
+            for buffer, given in moves:
+                buffer.copy_(given)
             graph.replay()
-            return output
+            answer = map_tensors(Tensor.clone, output) if moves else output  # it may be a view of an input
+            for (buffer, _), original in zip(moves, originals, strict=True):
+                buffer.copy_(original)
+            return answer
 
-        return replay
+        def bind(sample: Inputs) -> Callable[[], object]:
+            given = tensors_in((sample.args, sample.kwargs))
+            if [tensor.shape for tensor in given] != [tensor.shape for tensor in static]:
+                raise UnsupportedDeviceError("A CUDA graph takes only inputs of the shapes that it was captured with.")
+            return partial(replay, [pair for pair in zip(static, given, strict=True) if pair[0] is not pair[1]])
 
-    def code(self, device: Device) -> tuple[list[str], str]:
+        hidden = "A CUDA graph replays from a private pool, which hides a call's memory."
+        return Prepared(bound_once(samples, bind), hidden_memory=hidden)
+
+    def code(self, device: torch.device) -> tuple[list[str], str]:
         lines = [
             "model(*args, **kwargs)  # warm up",
             "graph = torch.cuda.CUDAGraph()",

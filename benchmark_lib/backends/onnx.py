@@ -8,7 +8,7 @@ __all__ = ['provider_options', 'OnnxRuntime']
 # %% ../../nbs/backends/03_onnx.ipynb #7eb7b292
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,38 +17,44 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .base import Backend
-from ..checks import check_choice
-from ..devices import Device
-from ..errors import BenchmarkError, UnsupportedDeviceError
-from ..inputs import map_inputs, map_tensors, tensors_in
-from ..reach import named_modules, root_modules
-from ..step import Step
-from ..workloads.base import Workload
+from .base import Backend, Prepared, bound_once
+from ..base.checks import check_choice
+from ..base.errors import BenchmarkError, UnsupportedDeviceError
+from ..model.inputs import Inputs, map_inputs, map_tensors, tensors_in
+from ..model.reach import named_modules, root_modules
+from ..workloads.work import Forward, Workload
 
 # %% ../../nbs/backends/03_onnx.ipynb #32e29364
 class _Flat(nn.Module):
-    def __init__(self, step: Step) -> None:
+    def __init__(self, model: Forward, sample: Inputs) -> None:
         super().__init__()
-        self.held, self.step = nn.ModuleList(root_modules(step.model)), step
-        self.training = False
+        self.held, self.given, self.training = nn.ModuleList(root_modules(model)), (model, sample), False
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        supply = iter(tensors)
-        inputs = map_inputs(lambda _: next(supply), self.step.inputs)
-        return tuple(tensors_in(self.step.model(*inputs.args, **inputs.kwargs)))
+        (model, sample), supply = self.given, iter(tensors)
+        inputs = map_inputs(lambda _: next(supply), sample)
+        return tuple(tensors_in(model(*inputs.args, **inputs.kwargs)))
 
 
-def _export(step: Step, tensors: dict[str, Tensor], path: Path, opset: int | None) -> None:
+def _named(sample: Inputs) -> dict[str, Tensor]:
+    return {f"input_{index}": tensor for index, tensor in enumerate(tensors_in((sample.args, sample.kwargs)))}
+
+
+def _export(model: Forward, sample: Inputs, path: Path, opset: int | None) -> None:
     try:
+        tensors = _named(sample)
         arguments = tuple(tensors.values())
         program = torch.onnx.export(
-            _Flat(step), arguments, input_names=list(tensors), opset_version=opset, dynamo=True, verbose=False
+            _Flat(model, sample), arguments, input_names=list(tensors), opset_version=opset, dynamo=True, verbose=False
         )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UnsupportedDeviceError(f"The model cannot be exported to ONNX: {cause}") from error
     assert program is not None
+    if opset not in (None, written := program.model.opset_imports[""]):  # the exporter only logs this
+        raise UnsupportedDeviceError(
+            f"The model cannot be exported in opset {opset}. The exporter gave opset {written}."
+        )
     program.save(path, external_data=True)
 
 # %% ../../nbs/backends/03_onnx.ipynb #fbad5907
@@ -63,28 +69,30 @@ def _onnxruntime() -> Any:
     return onnxruntime
 
 
-def provider_options(provider: str, device: Device) -> dict[str, int]:
+def provider_options(provider: str, device: torch.device) -> dict[str, int]:
     "What puts `provider` on `device`, at the precision that torch's matmuls have."
-    options = {"device_id": device.index} if device.is_accelerator else {}
+    options = {} if device.type == "cpu" else {"device_id": device.index or 0}
     if provider == "CUDAExecutionProvider":
         options["use_tf32"] = int(torch.backends.cuda.matmul.fp32_precision == "tf32")
     return options
 
 
-def _precision_doubts(step: Step, provider: str) -> list[str]:
+def _precision_doubts(model: Forward, provider: str) -> list[str]:
     "Notes on where the provider's TF32 differs from torch's."
-    if not step.device.is_accelerator or torch.backends.cuda.matmul.fp32_precision == "tf32":
+    if provider in _PROVIDERS["cpu"] or torch.backends.cuda.matmul.fp32_precision == "tf32":
         return []
     advice = 'For TF32 in both, call `torch.set_float32_matmul_precision("high")`.'
     if provider != "CUDAExecutionProvider":
         return [f"TensorRT may multiply in TF32, and torch here does not. {advice}"]
-    convolves = any(isinstance(module, nn.modules.conv._ConvNd) for module in named_modules(step.model).values())
+    convolves = any(
+        hasattr(module, "kernel_size") and hasattr(module, "weight") for module in named_modules(model).values()
+    )
     if convolves and torch.backends.cudnn.conv.fp32_precision == "tf32":  # type: ignore[attr-defined]
         return [f"ONNX Runtime has one switch for TF32, which is off, while torch's convolutions use it. {advice}"]
     return []
 
 
-def _open_session(path: Path, provider: str, device: Device) -> Any:
+def _open_session(path: Path, provider: str, device: torch.device) -> Any:
     options = _onnxruntime().SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
     # Its threads would go on spinning after a call, and slow whichever model is timed next.
@@ -103,28 +111,31 @@ def _open_session(path: Path, provider: str, device: Device) -> Any:
         raise BenchmarkError(f"ONNX Runtime could not start {provider}, and would have used {used}.", "unavailable")
     return session
 
-
-def _bind(session: Any, tensors: dict[str, Tensor], expected: list[Tensor], device: Device) -> Callable[[], object]:
-    "A call that reads the step's own input tensors, and leaves its outputs on the device."
+# %% ../../nbs/backends/03_onnx.ipynb #c2b77d8e
+def _bind(
+    session: Any, tensors: dict[str, Tensor], expected: list[Tensor], device: torch.device
+) -> Callable[[], object]:
+    "A call that reads `tensors`, and leaves its outputs on the device."
     used = {node.name: tensors[node.name] for node in session.get_inputs()}
-    if not device.is_accelerator:
+    if device.type == "cpu":
         feed = {name: tensor.detach().numpy() for name, tensor in used.items()}
         return lambda: session.run(None, feed)
-    binding, outputs = session.io_binding(), [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in expected]
+    binding, outputs = session.io_binding(), [torch.empty(t.shape, dtype=t.dtype, device=device) for t in expected]
     used = {name: tensor.contiguous() for name, tensor in used.items()}
     results = dict(zip((node.name for node in session.get_outputs()), outputs, strict=True))
     for bind, named in ((binding.bind_input, used), (binding.bind_output, results)):
         for name, tensor in named.items():
             dtype = torch.empty(0, dtype=tensor.dtype, device="cpu").numpy().dtype.type
-            bind(name, device.kind, device.index, dtype, tuple(tensor.shape), tensor.data_ptr())
+            bind(name, device.type, device.index, dtype, tuple(tensor.shape), tensor.data_ptr())
 
     def call(kept_alive: object = used) -> object:
+        torch.cuda.current_stream(device).synchronize()  # it has a stream of its own, which would not wait for torch's
         session.run_with_iobinding(binding)
         return outputs
 
     return call
 
-# %% ../../nbs/backends/03_onnx.ipynb #c2b77d8e
+# %% ../../nbs/backends/03_onnx.ipynb #dabc6dd9
 @dataclass(frozen=True)
 class OnnxRuntime(Backend):
     "The model under ONNX Runtime. It needs the `onnx` extra."
@@ -134,51 +145,51 @@ class OnnxRuntime(Backend):
 
     name = "onnxruntime"
     imports = ("torch._dynamo", "torch.onnx", "onnxscript")
-    inference_only = True
+    packages = ("onnxruntime", "onnxruntime-gpu", "onnxscript")
+    inference_only, is_lazy = True, False
 
     def __post_init__(self) -> None:
         if self.provider is not None:
             check_choice("provider", self.provider, [name for names in _PROVIDERS.values() for name in names])
 
-    def ensure_supported(self, device: Device, workload: Workload, precision: str | None) -> None:
+    def ensure_supported(self, device: torch.device, workload: Workload, precision: str | None) -> None:
         super().ensure_supported(device, workload, precision)
         if precision:
             raise UnsupportedDeviceError("ONNX Runtime does not autocast. Convert the model's dtype instead.")
-        if device.kind not in _PROVIDERS or self._provider(device) not in _PROVIDERS[device.kind]:
-            raise UnsupportedDeviceError(f"{self.provider or 'ONNX Runtime'} does not run on {device.kind}.")
+        if device.type not in _PROVIDERS or self._provider(device) not in _PROVIDERS[device.type]:
+            raise UnsupportedDeviceError(f"{self.provider or 'ONNX Runtime'} does not run on {device.type}.")
         if not (find_spec("onnxruntime") and find_spec("onnxscript")):
             raise BenchmarkError("Install `onnxruntime` and `onnxscript` to use this backend.", "unavailable")
 
-    def _provider(self, device: Device) -> str:
-        return self.provider or _PROVIDERS[device.kind][0]
+    def _provider(self, device: torch.device) -> str:
+        return self.provider or _PROVIDERS[device.type][0]
 
-    def prepare(self, step: Step) -> Callable[[], object]:
-        provider = self._provider(step.device)
-        if provider not in _onnxruntime().get_available_providers():
+    def prepare(self, model: Forward, samples: Sequence[Inputs], device: torch.device) -> Forward:
+        if (provider := self._provider(device)) not in _onnxruntime().get_available_providers():
             raise BenchmarkError(f"This ONNX Runtime has no {provider}. Install `onnxruntime-gpu`.", "unavailable")
-        example = step.eager()
-        tensors = {f"input_{i}": x for i, x in enumerate(tensors_in((step.inputs.args, step.inputs.kwargs)))}
+        rehearsed, traced = (map_inputs(Tensor.clone, samples[0]) for _ in range(2))  # the model may change them
+        example = model(*rehearsed.args, **rehearsed.kwargs)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
-            _export(step, tensors, path := Path(directory, "model.onnx"), self.opset)
-            session = _open_session(path, provider, step.device)
-        nest = map_tensors(lambda tensor: torch.empty(0), example)
+            _export(model, traced, path := Path(directory, "model.onnx"), self.opset)
+            session = _open_session(path, provider, device)
+        nest = map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), example)
 
         def restructure(outputs: Any) -> object:
             supply = iter(outputs)
             return map_tensors(lambda _: torch.as_tensor(next(supply)), nest)
 
-        step.restructure = restructure
-        step.notes += _precision_doubts(step, provider)
-        step.hidden_memory = "ONNX Runtime has an allocator of its own, which hides a call's memory. See `process_mib`."
-        return _bind(session, tensors, tensors_in(example), step.device)
+        call = bound_once(samples, lambda sample: _bind(session, _named(sample), tensors_in(nest), device))
+        hidden = "ONNX Runtime has an allocator of its own, which hides a call's memory. See `process_mib`."
+        return Prepared(call, restructure, hidden, tuple(_precision_doubts(model, provider)))
 
-    def code(self, device: Device) -> tuple[list[str], str]:
+    def code(self, device: torch.device) -> tuple[list[str], str]:
         provider = self._provider(device), provider_options(self._provider(device), device)
         lines = [
             "import onnxruntime",
             f"torch.onnx.export(model, args, 'model.onnx', kwargs=kwargs, opset_version={self.opset}, dynamo=True)",
             f"session = onnxruntime.InferenceSession('model.onnx', providers=[{provider}])",
-            "arrays = [x.cpu().numpy() for x in (*args, *kwargs.values()) if torch.is_tensor(x)]",
+            "leaves = torch.utils._pytree.tree_leaves((args, kwargs))",
+            "arrays = [x.cpu().numpy() for x in leaves if torch.is_tensor(x)]",
             "feed = {node.name: array for node, array in zip(session.get_inputs(), arrays)}",
         ]
         return lines, "session.run(None, feed)"

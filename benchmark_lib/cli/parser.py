@@ -9,10 +9,8 @@ __all__ = ['make_parser']
 from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
 from typing import Any
 
-from ..environment import own_version
-from ..options import BACKENDS
-from ..results import METRICS
-from ..step import PRECISIONS
+from ..base.origins import own_version
+from ..records.metrics import METRICS
 
 # %% ../../nbs/cli/01_parser.ipynb #d6f3b41c
 _MODEL_HELP = "package.module:name, file.py:name (an instance or a factory), or an exported .pt2"
@@ -23,7 +21,7 @@ def _add_running(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("how to run").add_argument
     shape_help = "[name=]shape[:dtype], as in 1x3x224x224 or ids=1,128:int64; once for each input"
     add("-i", "--input", dest="inputs", action="append", default=[], metavar="SHAPE", help=shape_help)
-    add("--precision", choices=list(PRECISIONS), help="autocast to this")
+    add("--precision", metavar="NAME", help="autocast to bf16 or fp16")
     add("--threads", type=int, metavar="N", help="CPU threads")
     add("--warmup", type=int, metavar="N", help="calls before timing (default: until timings settle)")
     add("--steps", type=int, metavar="N", help="timed calls (default: until the median is known well)")
@@ -37,7 +35,7 @@ def _add_measuring(parser: ArgumentParser) -> None:
     lists: dict[str, Any] = {"action": "extend", "type": lambda text: text.split(","), "metavar": "A,B"}
     add("-m", "--metrics", **lists, help=f"any of {', '.join(METRICS)} (default: all)")
     add("-d", "--devices", "--device", **lists, help="such as cpu,cuda:1 (default: an accelerator, then the CPU)")
-    add("--backend", choices=list(BACKENDS))
+    add("--backend", metavar="NAME", help="such as compile, cuda_graph or onnxruntime (default: eager)")
     add("--train", action="store_true", help="measure a training step")
     add("--generate", type=int, metavar="TOKENS", help="measure generating this many tokens")
     add("--batch-size", type=int, metavar="N", help="for throughput (default: the first input's leading dimension)")
@@ -54,7 +52,7 @@ def _add_output(parser: ArgumentParser) -> None:
     for flag, what in {**files, "github-benchmark": "JSON for github-action-benchmark"}.items():
         group.add_argument(f"--{flag}", metavar="FILE", help=f"write {what}")
 
-
+# %% ../../nbs/cli/01_parser.ipynb #8afd4fe8
 def make_parser() -> ArgumentParser:
     "The parser of the whole command line."
     style: dict[str, Any] = {
@@ -83,6 +81,7 @@ def make_parser() -> ArgumentParser:
     add("-d", "--device", help="(default: where the model is)")
     add("--depth", type=int, metavar="N", help="fold deeper modules into their ancestors")
     add("--trace", metavar="FILE", help="write a trace for Perfetto")
+    add("--save", metavar="FILE", help="write the profile, for show")
     add("--json", action="store_true", help="print a row for each module as JSON")
     command("show", "show or convert a saved file", _add_output)("file")
     add = command("check", "hold a saved result to limits or to a baseline")

@@ -24,9 +24,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import check_choice
-from ..execution.events import explain
-from ..inputs import Inputs
+from ..base.checks import check_choice
+from ..jobs.events import explain
+from ..model.inputs import Inputs
 from ..sensors.host_memory import free_bytes
 
 # %% ../../nbs/cli/00_specs.ipynb #f7648193

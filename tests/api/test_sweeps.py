@@ -1,0 +1,241 @@
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from helpers import mlp, segfault, with_warnings
+from torch import nn
+
+import benchmark_lib as bl
+from benchmark_lib.api import plan
+
+FEW = {"steps": 2, "warmup": 0, "devices": "cpu"}
+
+
+def test_axes_hold_anything_and_results_keep_their_order():
+    caller = os.getpid()
+
+    def build(layer, shape, dtype):
+        assert os.getpid() != caller
+        return bl.Candidate(layer(4, 2).to(dtype), torch.ones(shape, dtype=dtype), batch_size=7)
+
+    grid = {"layer": [nn.Linear, nn.GRUCell], "shape": [(1, 4), (3, 4)], "dtype": [torch.float64]}
+    found = bl.sweep(build, grid, metrics=("compute", "speed"), **FEW)
+    frame = found.to_dataframe()
+    assert frame["compute_macs"].tolist() == [8, 24, 36, 108] and set(frame["speed_cpu_batch_size"]) == {7}
+    assert frame["layer"].tolist() == [nn.Linear] * 2 + [nn.GRUCell] * 2
+    assert found.results[1].name == "layer=Linear, shape=(3, 4), dtype=torch.float64"
+    assert found.best("compute_macs").point["shape"] == (1, 4)
+    assert len(found.plot(x="shape").axes[0].lines) == 2 and "GRUCell" in repr(found)
+
+
+def test_a_bad_point_is_a_row_of_nan():
+    def build(kind):
+        if kind == "crash while building":
+            segfault()
+        models = {"fine": lambda: 1, "crash": segfault, "memory": lambda: torch.empty(2**55), "not a model": 3}
+        return (models[kind], ()) if kind != "wrong return" else None
+
+    kinds = ["crash", "memory", "fine", "crash while building", "unknown", "not a model", "wrong return"]
+    found, warned = with_warnings(bl.sweep, build, [{"kind": kind} for kind in kinds], metrics="speed", **FEW)
+    frame = found.to_dataframe()
+    assert frame["speed_cpu_status"].tolist() == ["crashed", "out_of_memory", "ok", "crashed", *["failed"] * 3]
+    assert frame["speed_cpu_p50_ms"].isna().sum() == 6 and found.best().point == {"kind": "fine"}
+    assert len(warned) == 5  # the two crashes are on one line, and so are one cause
+
+
+def test_the_guard_holds_for_a_model_that_is_built_in_the_worker():
+    found, _ = with_warnings(bl.sweep, lambda n: (nn.Linear(n, 2, device="meta"), torch.ones(n)), {"n": [4]}, **FEW)
+    assert (found.results[0].compute.macs, found.results[0].speed["cpu"].status) == (8, "unsupported")
+
+
+def test_a_huge_grid_is_refused_before_anything_is_built():
+    with pytest.raises(ValueError, match="over 100,000 points"):
+        bl.sweep(lambda a, b: 1 / 0, {"a": range(10**12), "b": range(2)})
+
+
+def linear(width, dtype=torch.float32):
+    return nn.Linear(width, 1, dtype=dtype), torch.ones(width, dtype=dtype)
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """A sweep into a store, which gives the result and the widths that were really measured."""
+    measured, measure = [], plan.Plan.measure
+    monkeypatch.setattr(
+        plan.Plan, "measure", lambda self, p, *rest: measured.append(p["width"]) or measure(self, p, *rest)
+    )
+
+    def run(widths, build=linear, **options):
+        measured.clear()
+        options = {"metrics": ("size", "speed"), "isolate": False, **FEW, **options}
+        found = bl.sweep(build, {"width": widths, "dtype": [torch.float64]}, store=run.path, **options)
+        assert [result.size.num_params - 1 for result in found.results] == widths
+        return found, list(measured)
+
+    run.path = tmp_path / "store.jsonl"
+    return run
+
+
+def test_a_second_run_measures_only_what_is_missing(stored):
+    first, _ = stored([1, 2, 3])
+    second, measured = stored([4, 3, 1, 1])
+    assert measured == [4, 1] and second.results[1].speed["cpu"].samples_ms == first.results[2].speed["cpu"].samples_ms
+    assert second.results[1].point["dtype"] is torch.float64
+
+
+@pytest.mark.parametrize(
+    ("damage", "missing"),
+    [
+        (lambda data: data[:-40], [2]),
+        (lambda data: data[:-1], []),
+        (lambda data: data[:25], [1, 2]),
+        (lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n") + b"\r\n", []),
+    ],
+    ids=["torn line", "no last newline", "torn header", "through Windows"],
+)
+def test_a_store_survives(stored, damage, missing):
+    stored([1, 2])
+    stored.path.write_bytes(damage(stored.path.read_bytes()))
+    assert (stored([1, 2, 3])[1], stored([1, 2, 3])[1]) == ([*missing, 3], [])
+
+
+def test_a_store_from_other_conditions_is_never_mixed_in(stored):
+    def closing_over(outputs):
+        return lambda width, dtype: (nn.Linear(width, outputs), torch.ones(width))
+
+    stored([1], closing_over(1))
+    before = stored.path.read_text()
+    assert stored([1], closing_over(1))[1] == []
+    for build, options, says in [
+        (linear, {}, "another build"),
+        (closing_over(2), {}, "another build"),
+        (closing_over(1), {"precision": "bf16"}, "precision = None where it is now 'bf16'"),
+        (closing_over(1), {"metrics": "size"}, "metrics"),
+    ]:
+        with pytest.raises(ValueError, match=says):
+            stored([1], build, **options)
+    assert stored.path.read_text() == before
+    header, rest = before.split("\n", 1)
+    (header := json.loads(header))["identity"]["the machine's cpu"] = "Z80"
+    stored.path.write_text(f"{json.dumps(header)}\n{rest}")
+    with pytest.raises(ValueError, match="cpu = 'Z80'"):
+        stored([1], closing_over(1))
+
+
+@pytest.mark.parametrize("text", ["my notes", '{"format": "other"}\n'])
+def test_a_foreign_file_is_left_alone(stored, text):
+    stored.path.write_text(text)
+    with pytest.raises(ValueError, match="is .*not a"):
+        stored([1])
+    assert stored.path.read_text() == text
+
+
+def test_effort_and_policy_are_no_part_of_a_store_but_more_steps_are_measured(stored):
+    stored([1, 2])
+    assert stored([1, 2], max_time=9, strict=True, warmup=1, steps=1)[1] == []
+    found, measured = stored([1], steps=5)
+    assert (measured, found.results[0].speed["cpu"].calls, stored([1, 2], steps=5)[1]) == ([1], 5, [2])
+
+
+def test_damage_in_the_middle_is_named(stored):
+    stored([1, 2])
+    stored.path.write_text(stored.path.read_text().replace('"result"', "result", 1))
+    with pytest.raises(ValueError, match="Line 2 of .* is damaged"):
+        stored([1])
+
+
+def test_a_value_without_a_stable_key_is_refused_only_with_a_store(tmp_path):
+    arguments = (lambda model: (model, ()), {"model": [mlp()]})
+    assert bl.sweep(*arguments, metrics="size").results[0].size.num_params == 340
+    with pytest.raises(ValueError, match="Sequential has no key"):
+        bl.sweep(*arguments, metrics="size", store=tmp_path / "store.jsonl")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_killed_sweep_resumes_in_a_new_process(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import os, signal, torch, benchmark_lib
+class Net(torch.nn.Linear):
+    def forward(self, x): return x if x.ndim in {1, 2} else None
+def build(width, layer):
+    print(width, flush=True)
+    if width == 3 and not os.path.exists("killed"):
+        os.mkdir("killed")
+        os.kill(os.getpid(), signal.SIGKILL)
+    return layer(width, 1), ()
+benchmark_lib.sweep(build, {"width": [1, 2, 3, 4], "layer": [Net]}, store="store.jsonl", metrics="size", isolate=False)
+""")
+    runs = [
+        subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True) for _ in range(2)
+    ]
+    assert [run.stdout.split() for run in runs] == [["1", "2", "3"], ["3", "4"]], runs[1].stderr
+
+
+class Limited(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 2, 1)
+
+    def forward(self, batch, table):
+        images = batch["images"]
+        assert images.is_contiguous(memory_format=torch.channels_last) and len(batch["ids"]) == len(images)
+        assert table.shape == (5,)
+        return self.conv(images).mean((2, 3)) if len(images) < 10 else torch.empty(2**55)
+
+
+def test_batch_sizes_resize_a_nested_sample_and_stop_after_running_out_of_memory(tmp_path):
+    images = torch.ones(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    sample = ({"images": images, "ids": torch.arange(2)}, torch.ones(5))
+    options = {"workload": bl.Training(target=torch.arange(2)), "store": tmp_path / "store.jsonl", **FEW}
+    found, _ = with_warnings(bl.sweep_batch_sizes, Limited(), sample, [1, 5, 16, 32, 3], **options)
+    speeds = [result.speed["cpu"] for result in found.results]
+    assert [speed.batch_size for speed in speeds if speed.status == "ok"] == [1, 5, 3]
+    assert [speed.status for speed in speeds[2:4]] == ["out_of_memory"] * 2 and "Not tried" in speeds[3].reason
+    slowest_ms = max(speed.p99_ms for speed in speeds if not math.isnan(speed.p99_ms))
+    best = found.best(limits={"speed_cpu_p99_ms": slowest_ms}).speed["cpu"]
+    assert best.samples_per_s == found.to_dataframe()["speed_cpu_samples_per_s"].max()
+
+
+@pytest.mark.parametrize("isolate", [True, False])
+def test_thread_counts_really_change_and_are_restored(isolate):
+    before = torch.get_num_threads()
+    found = bl.sweep_threads(
+        lambda: torch.ones(torch.get_num_threads()) @ torch.ones(torch.get_num_threads()),
+        (),
+        [1, 5],
+        metrics=("compute", "speed"),
+        isolate=isolate,
+        **FEW,
+    )
+    assert [result.compute.macs for result in found.results] == [1, 5] and torch.get_num_threads() == before
+
+
+def test_a_changed_config_or_a_pruned_model_is_another_build(stored):
+    config, model = argparse.Namespace(outputs=1), nn.Linear(1, 1)
+
+    def build(width, dtype):
+        return (model if config.outputs == 1 else None), torch.ones(1)
+
+    stored([1], build)
+    config.outputs = 2
+    with pytest.raises(ValueError, match="another build"):
+        stored([1], build)
+    config.outputs = 1
+    assert stored([1], build)[1] == []
+    model.weight.data.zero_()
+    with pytest.raises(ValueError, match="another build"):
+        stored([1], build)
+
+
+def test_a_point_that_timed_out_is_tried_again(tmp_path):
+    def run(timeout):
+        options = {"store": tmp_path / "store.jsonl", "metrics": "speed", "timeout": timeout, **FEW}
+        return with_warnings(bl.sweep, lambda s: (time.sleep, s), {"s": [0.3]}, **options)[0].results[0].speed["cpu"]
+
+    assert [run(timeout).status for timeout in (0.1, 60)] == ["timeout", "ok"]

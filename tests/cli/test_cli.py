@@ -1,0 +1,135 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import benchmark_lib as bl
+from benchmark_lib.api import selftest
+from benchmark_lib.cli.commands import main
+
+MODELS = """
+import ctypes, os, torch
+print("noise from python"); os.write(1, b"noise from c")
+instance = torch.nn.Linear(8, 4)
+def factory(): return torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.ReLU())
+def with_sample(): return instance, torch.ones(3, 8)
+def function(x, *, ids): return instance(x)[ids]
+def crashes(x): ctypes.string_at(0)
+def raises(): raise KeyError("oops")
+weights = instance.state_dict()
+"""
+FEW = " --steps 3 --warmup 0 --max-time 0.05 -d cpu"
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "nets.py").write_text(MODELS)
+
+    def run(line):
+        try:
+            code = main(line.split())
+        except SystemExit as stop:
+            code = stop.code
+        return code, *capfd.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("model", "macs"),
+    [
+        ("nets.py:instance -i 2x8", 64),
+        ("nets.py:factory --input 2,8:fp32", 64),
+        ("nets:factory -i 8 --train", 64),
+        ("nets.py:with_sample", 96),
+        ("nets.py:function -i 2x8 -i ids=3:int64", 64),
+        ("model.pt2", 160),
+    ],
+)
+def test_each_way_to_name_a_model_with_stdout_kept_clean(cli, model, macs):
+    if model == "model.pt2":
+        torch.export.save(torch.export.export(torch.nn.Linear(8, 4), (torch.ones(5, 8),)), model)
+    code, out, _ = cli(f"run {model} --json -m compute,speed" + FEW)
+    assert (code, json.loads(out)["result"]["records"][0]["macs"]) == (0, macs)
+
+
+def test_run_show_and_check(cli, tmp_path):
+    code, table, _ = cli("run nets.py:factory -i 2x8 --save a.json" + FEW)
+    assert code == 0 and "Latency p50" in table and cli("show a.json")[:2] == (0, table)
+    assert "| Parameters | 36 |" in cli("show a.json --markdown --html a.html --csv a.csv --github-benchmark a.gh")[1]
+    assert all((tmp_path / name).stat().st_size for name in ("a.html", "a.csv", "a.gh"))
+    assert cli("check a.json --limit size_num_params=36 --baseline a.json")[0] == 0
+    code, out, _ = cli("check a.json --limit size_num_params=35")
+    assert code == 1 and "over the limit of 35" in out
+    assert cli("check a.json --limit size_params=35")[0] == cli("check a.json --limit size_num_params=1,5")[0] == 2
+
+
+def test_compare_layers_and_devices(cli, tmp_path):
+    code, out, _ = cli("compare a=nets.py:factory b=nets.py:factory -i 2x8 -m speed --save c.json" + FEW)
+    assert code == 0 and "Speed-up" in out and bl.load("c.json").agreement["b"].agrees
+    code, out, _ = cli("layers nets.py:factory -i 2x8 --json --trace trace.json" + FEW)
+    assert [layer["macs"] for layer in json.loads(out)["layers"]] == [0, 64, 0] and (tmp_path / "trace.json").exists()
+    code, out, _ = cli("devices --json")
+    cpu, *_, last = json.loads(out)["devices"]
+    assert (code, cpu["speed"], last["speed"]) == (0, "yes", "no") and "This machine has no" in last["notes"][0]
+
+
+@pytest.mark.parametrize(
+    "line", ["run nets.py:crashes -i 1", "run nets.py:factory -i 7", "layers nets.py:factory -i 7"]
+)
+def test_a_failed_measurement_has_its_own_code(cli, line):
+    code, out, err = cli(line + FEW)
+    assert code == 3 and ("SIGSEGV" in out or "float32[7]" in out + err)
+
+
+@pytest.mark.parametrize(
+    ("line", "says"),
+    [
+        ("", "required"),
+        ("run resnet18", "package.module:name"),
+        ("run missing.py:net", "no file"),
+        ("run missing.module:net", "No module named"),
+        ("run nets.py:missing", "no attribute"),
+        ("run nets.py:raises", "KeyError"),
+        ("run nets.py:weights", "not a model"),
+        ("run nets.py:factory", "--input"),
+        ("run weights.pth -i 8", "state_dict"),
+        ("run junk.pt2", "not a whole archive"),
+        ("run nets.py:factory -i 1x", "[name=]shape[:dtype]"),
+        ("run nets.py:factory -i 8:float99", "'float32'"),
+        ("run nets.py:factory -i 99999999x99999999", "16 GiB"),
+        ("run nets.py:factory -i 8 --steps 0", "at least 1"),
+        ("run nets.py:factory -i 8 -d banana", "'cuda'"),
+        ("run nets.py:factory -i 8 --save missing/a.json", "Cannot write"),
+        ("compare nets.py:factory nets.py:factory -i 8", "Tell them apart"),
+        ("show nets.py", "not JSON"),
+        ("check missing.json", "Cannot read"),
+    ],
+)
+def test_a_users_mistake_gets_a_message(cli, tmp_path, line, says):
+    (tmp_path / "junk.pt2").write_text("junk")
+    code, out, err = cli(line)
+    assert (code, out) == (2, "") and says in err and "Traceback" not in err
+
+
+def test_the_module_runs_a_torchvision_model():
+    pytest.importorskip("torchvision")
+    command = "-m benchmark_lib run torchvision.models:resnet18 --input 1x3x224x224" + FEW
+    done = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "") and "1.81 G" in done.stdout
+
+
+def test_selftest(cli, monkeypatch):
+    monkeypatch.delitem(selftest.CASES, "Latency")  # a timing; the simulated device runs it
+    monkeypatch.delitem(selftest.CASES, "Energy")
+    code, out, _ = cli("selftest -d cpu")
+    assert (code, out.count(" pass"), out.count(" skipped")) == (0, 5, 1) and torch.__version__ in out
+    monkeypatch.setattr(selftest, "CASES", {"Raises": lambda device: 1 / 0, "Peak": selftest.peak_memory})
+    code, out, _ = cli("selftest -d cpu --json")
+    assert (code, [check["status"] for check in json.loads(out)["checks"]]) == (1, ["fail", "pass"])
+    assert "host" not in json.loads(out)["environment"]
+    assert [cli(f"selftest -d {name}")[0] for name in ("cuda:99", "banana")] == [3, 2]

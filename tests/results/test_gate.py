@@ -1,0 +1,100 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import benchmark_lib as bl
+from benchmark_lib.records.metrics import SpeedRecord
+
+PATH = Path(__file__).parents[1] / "fixtures/result.v1.json"
+
+
+@pytest.fixture
+def baseline():
+    speed = SpeedRecord(p50_ms=10.0, p50_high_ms=10.1, p99_ms=12.0, samples_per_s=100.0)
+    saved = bl.load(PATH)
+    return replace(saved, speed=saved.speed | {"cpu": speed})
+
+
+def with_speed(result, **changes):
+    return replace(result, speed=result.speed | {"cpu": replace(result.speed["cpu"], **changes)})
+
+
+def test_every_breach_is_listed(baseline):
+    bl.check(baseline, {"speed_cpu_p99_ms": 12, "speed_cpu_samples_per_s": 100, "size_num_params": 340})
+    limits = {"speed_cpu_p99_ms": 11, "speed_cpu_samples_per_s": 101, "compute_macs": 10**6, "speed_cuda_p50_ms": 10**6}
+    with pytest.raises(AssertionError) as raised:
+        bl.check(baseline, limits)
+    heading, ceiling, floor, missing = str(raised.value).splitlines()
+    assert "3 breach" in heading and "12, over the limit of 11" in ceiling and "under the floor of 101" in floor
+    assert "CPU-only" in missing
+
+
+def test_a_lower_bound_never_passes(baseline):
+    bounded = replace(baseline, compute=replace(baseline.compute, uncounted=("my::op",)))
+    for arguments in ({"limits": {"compute_macs": 10**9}}, {"baseline": baseline}):
+        with pytest.raises(AssertionError, match="compute_macs has no exact figure"):
+            bl.check(bounded, **arguments)
+
+
+def test_counts_are_exact_and_timings_allow_for_noise(baseline):
+    bl.check(bl.load(PATH), baseline=PATH)
+    bl.check(with_speed(baseline, p50_ms=11.5, p50_high_ms=11.6, p99_ms=99.0), baseline=baseline)
+    bl.check(replace(baseline, size=replace(baseline.size, weight_bytes=1)), baseline=baseline)
+    slower = with_speed(baseline, p50_ms=15.0, p50_high_ms=15.2)
+    bl.check(slower, baseline=baseline, tolerance=0.6)
+    heavier = replace(slower, size=replace(slower.size, weight_bytes=slower.size.weight_bytes + 1))
+    with pytest.raises(AssertionError, match=r"(?s)2 breach.*size_weight_bytes rose.*\+50.0%"):
+        bl.check(heavier, baseline=baseline)
+
+
+def test_a_device_that_has_gone_is_a_breach(baseline):
+    for speed, says in [({"cpu": SpeedRecord(status="crashed")}, "crashed"), ({"cuda": SpeedRecord()}, "not measured")]:
+        with pytest.raises(AssertionError, match=says):
+            bl.check(replace(baseline, speed=speed), baseline=baseline)
+
+
+def test_it_says_when_the_conditions_differ(baseline):
+    moved = replace(baseline, environment=baseline.environment | {"cpu": "Z80", "host": "another"})
+    with pytest.warns(bl.BenchmarkWarning, match="cpu was .* and is 'Z80'.$"):
+        bl.check(moved, baseline=baseline)
+    with pytest.raises(AssertionError, match="other conditions"):
+        bl.check(with_speed(moved, p50_ms=99.0), baseline=baseline)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "says"),
+    [
+        ({"limits": {"speed_cpu_p99": 1}}, ValueError, "Did you mean 'speed_cpu_p99_ms'"),
+        ({"limits": {"speed_cpu_p99_ms": "1"}}, TypeError, "must be a number"),
+        ({}, ValueError, "nothing to check"),
+        ({"baseline": PATH.with_name("sweep.v1.json")}, TypeError, "one result"),
+        ({"baseline": bl.BenchmarkResult(name="empty")}, ValueError, "no figure"),
+    ],
+)
+def test_mistakes_are_not_breaches(baseline, arguments, error, says):
+    with pytest.raises(error, match=says):
+        bl.check(baseline, **arguments)
+
+
+def test_a_noisy_run_does_not_pass_more_easily(baseline):
+    with pytest.raises(AssertionError, match="30% is allowed"):
+        bl.check(with_speed(baseline, p50_ms=15.0, p50_high_ms=90.0), baseline=baseline)
+
+
+def test_a_metric_that_goes_unchecked_is_named(baseline):
+    with pytest.warns(bl.BenchmarkWarning, match="has speed and this result does not"):
+        bl.check(replace(baseline, speed={}), baseline=baseline)
+
+
+def test_the_machines_own_speed_is_taken_out_of_unsteady_timings(baseline):
+    def run(p50_ms, yardstick_ms, spread=0.1, **environment):
+        samples = tuple(p50_ms * (1 + spread * step) for step in (-1, 0, 0, 1))
+        timed = with_speed(baseline, p50_ms=p50_ms, p50_high_ms=p50_ms, yardstick_ms=yardstick_ms, samples_ms=samples)
+        return replace(timed, environment=timed.environment | environment)
+
+    bl.check(run(18, 0.18), baseline=run(10, 0.1))
+    bl.check(run(10, 0.05, spread=0), baseline=run(10, 0.1, spread=0))
+    for slower in (run(10, 0.06), run(18, 0.18, spread=0), run(18, 0.18, threads=99), run(18, float("nan"))):
+        with pytest.raises(AssertionError, match="speed_cpu_p50_ms rose"):
+            bl.check(slower, baseline=run(10, 0.1))
