@@ -1,15 +1,23 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test lint export lock readme docs
+.PHONY: demo quick test lint export lock readme docs
 
 demo: .venv/.demo
 	.venv/bin/python examples/demo.py
 
+# Two processes share two cores, so their threads must sleep when idle and not spin.
+IN_PARALLEL = OMP_WAIT_POLICY=passive .venv/bin/pytest -q -n 2 --dist loadfile
+QUICK = $(addprefix tests/,api/test_benchmark.py api/test_compare.py api/test_extend.py core files jobs results views \
+	profilers/test_counting.py profilers/test_layers.py)
+
+quick: .venv/.dev
+	$(IN_PARALLEL) $(QUICK)
+
 test: .venv/.dev
-	.venv/bin/nbdev-test --n-workers 1
-	.venv/bin/pytest -q
-	.venv/bin/pytest -q tests/simulated
+	OMP_WAIT_POLICY=passive .venv/bin/nbdev-test --n-workers 2
+	$(IN_PARALLEL)
+	$(IN_PARALLEL) tests/simulated
 lint: .venv/.dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .

@@ -28,6 +28,7 @@ from .jobs.subject import Subject
 from .jobs.tasks import Task
 from .options import Options, Policy
 from .profilers.step import Metric
+from .records.metrics import METRICS
 from .records.record import Record
 from .results.result import BenchmarkResult
 from .sensors.host_memory import free_bytes
@@ -74,7 +75,8 @@ def report_failures(outcomes: Iterable[tuple[str, Outcome | BenchmarkResult]], s
         names = list(dict.fromkeys(name for name, _ in victims if name))
         who = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         devices = ", ".join(dict.fromkeys(device for _, (_, device) in victims if device))
-        metrics = ", ".join(dict.fromkeys(metric for _, (metric, _) in victims))
+        lost = [metric for _, (metric, _) in victims]
+        metrics = ", ".join(metric for metric in dict.fromkeys([*METRICS, *lost]) if metric in lost)
         place = " on ".join(part for part in (who, devices) if part)
         message = f"{place}{': ' if place else ''}{metrics} not measured ({status}). {reason}"
         if strict and status != "skipped":  # nobody asked for what was skipped

@@ -11,7 +11,7 @@ from common import header, in_new_process, row, seconds, target
 from torch import nn
 
 import benchmark_lib as bl
-from benchmark_lib.devices.device import Device
+from benchmark_lib.profilers.compute import Compute
 from benchmark_lib.profilers.step import Step
 from benchmark_lib.sensors.host_memory import peak_resident_bytes
 

@@ -6,14 +6,23 @@ website:
         contents: docs/*.md
       - section: Tutorials
         contents: tutorials/*.ipynb
-      - section: Source
+      - section: Reference
         contents:
-          - auto: "[0-9]*.ipynb"
+          - auto: api
+          - auto: results
           - auto: workloads
           - auto: backends
+          - auto: "[0-9]*.ipynb"
+      - section: Internals
+        contents:
+          - auto: base
+          - auto: records
+          - auto: files
+          - auto: views
+          - auto: model
+          - auto: devices
           - auto: sensors
           - auto: profilers
-          - auto: execution
-          - auto: sweeps
-          - auto: reporting
+          - auto: jobs
+          - auto: isolation
           - auto: cli

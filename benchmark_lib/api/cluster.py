@@ -7,12 +7,15 @@ __all__ = ['WORKERS_LOST', 'Cluster']
 
 # %% ../../nbs/api/08_cluster.ipynb #37908952
 import json
+import os
 import pickle
 import platform
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from .grid import Point
 from .plan import Plan, name_of
@@ -21,6 +24,7 @@ from ..devices.settings import changed_settings, read_settings
 from ..files.format import decode_result, encode_result
 from ..files.text import to_json
 from ..isolation.pickler import dumps, open_manifest
+from ..isolation.watch import STALL_S
 from ..jobs.tasks import Measure
 from ..profilers.compute import REGISTERED_MACS
 from ..results.result import BenchmarkResult
@@ -40,10 +44,21 @@ def _pickled(value: object) -> bytes:
 def _turn_on_this_host(parcel: bytes) -> Iterator[Plan]:
     from distributed import Lock
 
-    plan, settings, formulas = pickle.loads(parcel)
-    with Lock(f"benchmark_lib/{platform.node()}"), changed_settings(**settings):
+    plan, settings, formulas, variables = pickle.loads(parcel)
+    with Lock(f"benchmark_lib/{platform.node()}"), changed_settings(**settings), patch.dict(os.environ):
+        for name, value in variables.items():
+            os.environ.update({name: value}) if value is not None else os.environ.pop(name, None)
         REGISTERED_MACS.update(formulas)
         yield plan
+
+
+def _callers_variables() -> dict[str, str | None]:
+    "The variables that Dask sets for its own workers' sake, as they are without it."
+    import dask
+
+    ours = {name: str(value) for name, value in dask.config.get("distributed.nanny.pre-spawn-environ", {}).items()}
+    # A local cluster has set them in this process too.
+    return {name: None if os.environ.get(name) == value else os.environ.get(name) for name, value in ours.items()}
 
 
 def _measure(parcel: bytes, point: bytes) -> str:
@@ -65,34 +80,58 @@ def _count_present(parcel: bytes) -> int:
 WORKERS_LOST = "Every Dask worker that took this point was lost."
 
 
-class Cluster:
-    "Runs one plan on a Dask client's workers."
+_PATIENCE_S = 120.0  # for a first worker, or for one to come back
 
+
+class _Workers:
     def __init__(self, client: Any, plan: Plan) -> None:
         if not (hasattr(client, "submit") and hasattr(client, "scheduler_info")):
             raise TypeError(f"`client` must be a dask.distributed.Client, not {client!r}.")
         if not plan.options.policy.isolate:
             raise ValueError("With `client=`, `isolate=False` would let a crash kill a Dask worker.")
-        self.client, self.plan = client, plan
-        self.parcel = _pickled((plan, read_settings(), REGISTERED_MACS))
-        client.wait_for_workers(1)
-        present = client.run(_count_present, self.parcel)
-        # By name, which a worker keeps when it is restarted.
-        workers = client.scheduler_info(n_workers=-1)["workers"]
-        self.suitable = [
-            workers[address]["name"] for address, count in present.items() if count == max(present.values())
-        ]
-        self.restriction = (
-            self.suitable if max(present.values()) and any(d.is_accelerator for d in plan.devices) else None
-        )
+        self.client, self.plan, self.most_present = client, plan, 0
+        self.parcel = _pickled((plan, read_settings(), REGISTERED_MACS, _callers_variables()))
+        client.wait_for_workers(1, timeout=_PATIENCE_S)
+        self._survey()
+
+    def _survey(self) -> None:
+        present = self.client.run(_count_present, self.parcel, on_error="ignore")
+        self.most_present = max([self.most_present, *present.values()])
+        self.suitable = [address for address, count in present.items() if count == self.most_present]
+        needs_card = self.most_present and any(device.is_accelerator for device in self.plan.devices)
+        self.restriction = self.suitable if needs_card else None
+
+    def _has_a_worker(self) -> bool:
+        alive = self.client.scheduler_info(n_workers=-1)["workers"]
+        return any(self.restriction is None or address in self.restriction for address in alive)
 
     def hardware(self) -> list[dict[str, Any]]:
         "What each worker that may be used would measure on."
-        asked = [self.client.submit(_hardware, self.parcel, workers=[name], pure=False) for name in self.suitable]
-        return list(self.client.gather(asked))
+        asked = [self.client.submit(_hardware, self.parcel, workers=[address], pure=False) for address in self.suitable]
+        return [future.result(timeout=STALL_S) for future in asked]
+
+# %% ../../nbs/api/08_cluster.ipynb #79490cd7
+class Cluster(_Workers):
+    "Runs one plan on a Dask client's workers."
 
     def measure(self, points: dict[int, Point], progress: Progress) -> Iterator[tuple[int, BenchmarkResult]]:
         "Each point's index and result, in the order they finish."
+        left, deadline_s = dict(points), time.monotonic() + _PATIENCE_S
+        progress.update("on the cluster")
+        while left and time.monotonic() < deadline_s:
+            if self._has_a_worker():
+                for index, result in self._until_workers_are_gone(dict(left), progress):
+                    del left[index]
+                    yield index, result
+                deadline_s = time.monotonic() + _PATIENCE_S
+            else:
+                time.sleep(0.5)
+                self._survey()
+        yield from ((index, self._lost(point)) for index, point in left.items())
+
+    def _until_workers_are_gone(
+        self, points: dict[int, Point], progress: Progress
+    ) -> Iterator[tuple[int, BenchmarkResult]]:
         from distributed import KilledWorker, as_completed
 
         with warnings.catch_warnings():
@@ -101,16 +140,17 @@ class Cluster:
             parcel = self.client.submit(bytes, self.parcel)
         pickled = [_pickled(point) for point in points.values()]
         futures = self.client.map(_measure, [parcel] * len(points), pickled, workers=self.restriction, pure=False)
-        index_of = dict(zip(futures, points, strict=True))
-        progress.update("on the cluster")
+        index_of, finished = dict(zip(futures, points, strict=True)), as_completed(futures)
         try:
-            for future in as_completed(futures):
-                index = index_of.pop(future)
-                try:
-                    yield index, decode_result(json.loads(future.result()), BenchmarkResult)
-                except KilledWorker:
-                    yield index, self._lost(points[index])
+            while index_of and (finished.has_ready() or self._has_a_worker()):
+                for future in finished.next_batch(block=False):
+                    index = index_of.pop(future)
+                    try:
+                        yield index, decode_result(json.loads(future.result(timeout=_PATIENCE_S)), BenchmarkResult)
+                    except (KilledWorker, TimeoutError):
+                        yield index, self._lost(points[index])
                 progress.update()
+                time.sleep(0.2)
         finally:
             self.client.cancel(list(index_of))
 

@@ -119,18 +119,10 @@ class _Describer:
         if isinstance(value, Options):  # for how long, and under which policy, make no other build
             return self(value.setup)
         if dataclasses.is_dataclass(value) and not isinstance(value, nn.Module):
-            given = {spec.name: (getattr(value, spec.name), spec.default) for spec in fields(value)}
-            # A field that a later release adds, with a default, changes no key.
-            return self(
-                [
-                    type(value),
-                    {
-                        name: v
-                        for name, (v, default) in given.items()
-                        if not (_is_ours(value) and repr(v) == repr(default))
-                    },
-                ]
-            )
+            # A field that a later release of ours adds, with a default, changes no key.
+            defaults = {spec.name: repr(spec.default) for spec in fields(value) if _is_ours(value)}
+            state = {name: held for name, held in _state_of(value).items() if not (_is_ours(value) and name[0] == "_")}
+            return self([type(value), {k: v for k, v in state.items() if k not in defaults or repr(v) != defaults[k]}])
         if not self.loose:
             raise ValueError(
                 f"A {type(value).__name__} has no key that a later run would recognise, so it cannot be on an axis "

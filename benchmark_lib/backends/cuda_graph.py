@@ -51,7 +51,7 @@ def _capture(call: Callable[[], object], device: torch.device) -> tuple[torch.cu
         )
     return graph, output
 
-
+# %% ../../nbs/backends/02_cuda_graph.ipynb #d04765c1
 @dataclass(frozen=True)
 class CudaGraph(Backend):
     "The model captured in a CUDA graph."

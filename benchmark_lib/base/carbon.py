@@ -41,7 +41,7 @@ def grid_of(country: str | None) -> Grid:
 
     known = pycountry.countries.get(alpha_2=country)
     mix = _table("global_energy_mix").get(known.alpha_3 if known else country.upper(), {})
-    if "carbon_intensity" not in mix:
+    if not mix.get("carbon_intensity"):
         raise ValueError(
             f"No carbon intensity is known for country {country!r}. "
             "Pass an ISO 3166 code such as 'FR' or 'FRA', or None for the world average."

@@ -69,7 +69,7 @@ def template(source: str) -> Any:
 
     return jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
 
-
+# %% ../../nbs/base/07_report.ipynb #81e5781a
 def printable(text: str) -> str:
     "`text` on one line, without the control characters that a terminal would obey."
     return "".join(character if character.isprintable() else " " for character in text)
@@ -80,7 +80,7 @@ def _escaped(text: str) -> str:
     literal = re.sub(r"[\\`*_\[\]<>|#~$&!]|^[-+=]|(?<=^\d)[.)]|:(?=//|\w+:)", r"\\\g<0>", printable(text))
     return re.sub(r"^ +", lambda spaces: "&nbsp;" * len(spaces[0]), literal).replace("@", "@\u200b")
 
-
+# %% ../../nbs/base/07_report.ipynb #95b7f514
 @dataclass(frozen=True)
 class Report:
     "Everything that is shown for one result."

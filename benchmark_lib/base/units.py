@@ -64,7 +64,7 @@ def format_share(share: float) -> str:
     "A fraction as a percentage."
     return f"{share:.1%}" if math.isfinite(share) else "n/a"
 
-
+# %% ../../nbs/base/02_units.ipynb #c95e9cf7
 _FORMATS = {"ms": format_ms, "MiB": format_mib, "bytes": format_bytes, "share": format_share}
 
 

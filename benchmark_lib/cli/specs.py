@@ -109,7 +109,7 @@ def _load(spec: str) -> tuple[object, object]:
     found = found() if _is_factory(found) else found
     return found if isinstance(found, tuple) and len(found) == 2 else (found, None)
 
-
+# %% ../../nbs/cli/00_specs.ipynb #15456a61
 def load_model(spec: str) -> tuple[Any, object]:
     "The model that `spec` names, and the sample that comes with it, if one does."
     if spec.endswith(_WEIGHT_FILES):

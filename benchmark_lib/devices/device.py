@@ -68,34 +68,11 @@ def is_spoiled_fork() -> bool:
 
 # %% ../../nbs/devices/00_device.ipynb #c1e04f24
 @dataclass(frozen=True)
-class Device:
-    "A place where a model can run."
-
+class _Place:
     name: str
     kind: str
     index: int = 0
     is_extra: bool = field(default=False, compare=False)  # nobody asked for it, so it may be skipped
-
-    @classmethod
-    def parse(cls, device: str | torch.device) -> "Device":
-        "The device of that name, present or not."
-        kinds = ["cpu", *accelerator_kinds()]
-        choices = f"Choose from {', '.join(map(repr, sorted(kinds)))}, with an index as in 'cuda:N' if you need one"
-        if not isinstance(device, str | torch.device):
-            raise TypeError(f"A device is a string or a torch.device, not {device!r}. {choices}.")
-        kind, colon, index = str(device).partition(":")
-        if kind not in kinds or (colon and not index.isdecimal()):
-            raise ValueError(f"Unknown device {str(device)!r}. {choices}; this machine has {available_devices()}.")
-        follows_current = not index and kind != "cpu" and accelerator_in_use(kind)
-        current = getattr(_backend(kind), "current_device", int)() if follows_current else 0
-        return cls(str(device), kind, int(index or current))
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Device":
-        "Where `tensor` is, the meta device included. The current card is named without its index."
-        found = cls(str(tensor.device), tensor.device.type, tensor.device.index or 0)
-        current = cls.parse(found.kind) if found.kind in accelerator_kinds() else found
-        return current if current.index == found.index else found
 
     @property
     def is_accelerator(self) -> bool:
@@ -123,6 +100,8 @@ class Device:
                 f"This machine has no {self.name} device. Pass `devices=` from {available_devices()}.", "unavailable"
             )
 
+# %% ../../nbs/devices/00_device.ipynb #5351020e
+class _Queue(_Place):
     def selected(self) -> AbstractContextManager[object]:
         "Make this the current device of its kind, for models that do not name an index."
         select = self.offers("device")
@@ -165,6 +144,32 @@ class Device:
         if start is end:
             return 0.0
         return float((end - start) * 1e3 if isinstance(start, float) else start.elapsed_time(end))
+
+# %% ../../nbs/devices/00_device.ipynb #f6d474cf
+@dataclass(frozen=True)
+class Device(_Queue):
+    "A place where a model can run."
+
+    @classmethod
+    def parse(cls, device: str | torch.device) -> "Device":
+        "The device of that name, present or not."
+        kinds = ["cpu", *accelerator_kinds()]
+        choices = f"Choose from {', '.join(map(repr, sorted(kinds)))}, with an index as in 'cuda:N' if you need one"
+        if not isinstance(device, str | torch.device):
+            raise TypeError(f"A device is a string or a torch.device, not {device!r}. {choices}.")
+        kind, colon, index = str(device).partition(":")
+        if kind not in kinds or (colon and not index.isdecimal()):
+            raise ValueError(f"Unknown device {str(device)!r}. {choices}; this machine has {available_devices()}.")
+        follows_current = not index and kind != "cpu" and accelerator_in_use(kind)
+        current = getattr(_backend(kind), "current_device", int)() if follows_current else 0
+        return cls(str(device), kind, int(index or current))
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Device":
+        "Where `tensor` is, the meta device included. The current card is named without its index."
+        found = cls(str(tensor.device), tensor.device.type, tensor.device.index or 0)
+        current = cls.parse(found.kind) if found.kind in accelerator_kinds() else found
+        return current if current.index == found.index else found
 
     def properties(self) -> Any:
         "torch's description of the card, or None where it has none."

@@ -70,7 +70,7 @@ _SETTINGS: dict[str, _Accessors] = {
     **{f"sdp.{name}": _attention_kernel(name) for name in ("flash", "mem_efficient", "math", "cudnn")},
 }
 
-
+# %% ../../nbs/devices/01_settings.ipynb #a94d80ed
 def _switches() -> dict[str, _Accessors]:
     "The table, with autocast for each kind of device. A vendor's package may add a kind at any time."
     return _SETTINGS | {

@@ -11,9 +11,11 @@ import re
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
+from ..base.progress import print_safely
 from ..jobs.events import where
 
 # %% ../../nbs/isolation/06_output.ipynb #17d7d36b
@@ -23,23 +25,25 @@ _KEPT_BYTES, _LARGEST_BYTES = 2**20, 2**24
 
 def cap_size(path: Path) -> None:
     "Keep a model that prints without end from filling the disk."
-    if path.exists() and path.stat().st_size > _LARGEST_BYTES:
-        os.truncate(path, _KEPT_BYTES)
+    with suppress(FileNotFoundError):
+        if path.stat().st_size > _LARGEST_BYTES:
+            os.truncate(path, _KEPT_BYTES)
 
 
 def lines_of(path: Path) -> list[str]:
     "The lines of a file that a worker may have written."
-    return path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
+    with suppress(FileNotFoundError):
+        return path.read_text(encoding="utf-8", errors="replace").splitlines()
+    return []
 
 
-def relay(path: Path, stream: TextIO) -> None:
-    "Print the first distinct lines of the file."
+def relay(path: Path, stream: TextIO | None) -> None:
+    "Print the first distinct lines of the file, as far as `stream` can take them."
     lines = lines_of(path)
-    shown = list(dict.fromkeys(lines))[:_MOST_LINES]
-    for line in shown:
-        print(line[:_LONGEST_LINE], file=stream)
+    shown = [line[:_LONGEST_LINE] for line in list(dict.fromkeys(lines))[:_MOST_LINES]]
     if len(lines) > len(shown):
-        print(f"[at least {len(lines) - len(shown)} more lines from the model are not shown]", file=stream)
+        shown.append(f"[at least {len(lines) - len(shown)} more lines from the model are not shown]")
+    print_safely("".join(f"{line}\n" for line in shown), stream)
 
 # %% ../../nbs/isolation/06_output.ipynb #c6e89bba
 def running_line(folder: Path) -> str:

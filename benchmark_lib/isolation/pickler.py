@@ -117,7 +117,7 @@ _CACHED_FUNCTION: Any = type(lru_cache(print))
 _IS_REENTRANT = {type(_new_lock(reentrant)): reentrant for reentrant in (False, True)}
 _IMPORT_MACHINERY = ("__builtins__", "__loader__", "__spec__", "__warningregistry__")
 
-
+# %% ../../nbs/isolation/01_pickler.ipynb #527961fe
 class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
     "cloudpickle, mended for models."
 

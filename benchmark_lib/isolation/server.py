@@ -94,12 +94,16 @@ def _run_worker(folder: Path, method: str) -> int:
     return code
 
 # %% ../../nbs/isolation/05_server.ipynb #b19d28e4
+_LEAVING = threading.RLock()
+
+
 def _leave(directory: str) -> NoReturn:
     workers = psutil.Process().children()
     kill_family(os.getpid(), with_parent=False)
     psutil.wait_procs(workers, timeout=1)  # or one could still write into the directory
-    os.chdir(Path(directory).parent)
-    shutil.rmtree(directory, ignore_errors=True)
+    with _LEAVING, suppress(OSError):  # by whichever thread is first, and out of the other's reach
+        os.chdir(Path(directory).parent)
+        shutil.rmtree(shutil.move(directory, f"{directory}-removed"), ignore_errors=True)
     os._exit(0)
 
 
@@ -176,7 +180,8 @@ class Server:
         if self.owner_pid == os.getpid():  # a fork of the caller inherits this object, but not the server
             if self.process.poll() is None:
                 kill_family(self.process.pid)
-            self.process.communicate()
+            with suppress(subprocess.TimeoutExpired, ValueError):  # it is stuck in the kernel, or was stopped before
+                self.process.communicate(timeout=10)
             shutil.rmtree(self.directory, ignore_errors=True)
 
 

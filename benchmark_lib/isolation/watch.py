@@ -30,6 +30,7 @@ from ..sensors.host_memory import free_bytes
 
 # %% ../../nbs/isolation/07_watch.ipynb #67837b7e
 STALL_S = 3600.0
+_START_S, _DYING_S = 900.0, 30.0  # imports from a network drive can take minutes
 _MEMORY_MARGIN_BYTES = 2**30  # more than a model can fill between two looks
 _SLOWEST_POLL_S = 0.05  # looking more often would show in the timings
 
@@ -47,9 +48,9 @@ def _misses_an_op(failure: Failed) -> bool:
     missing = re.search(r"'_OpNamespace' '(\w+)' object has no attribute '(\w+)'", failure.reason)
     return bool(missing and hasattr(getattr(torch.ops, missing[1]), missing[2]))
 
-
-class _Watch:
-    "One job, from its submission to the end of its worker."
+# %% ../../nbs/isolation/07_watch.ipynb #fd50136c
+class _Ear:
+    "What has been heard of one job."
 
     def __init__(self, server: Server, folder: Path, job: Job, emit: Emit, timeout_s: float | None) -> None:
         self.server, self.folder, self.emit, self.timeout_s = server, folder, emit, timeout_s
@@ -81,6 +82,10 @@ class _Watch:
                 self.unfinished -= {message.task} if message.task else self.unfinished
             self.emit(message)
 
+# %% ../../nbs/isolation/07_watch.ipynb #b7125431
+class _Watch(_Ear):
+    "One job, from its submission to the end of its worker."
+
     def _hung_at(self, pid: int) -> str:
         if sys.platform != "win32" and self.loaded_at_s:
             with suppress(ProcessLookupError):
@@ -101,36 +106,46 @@ class _Watch:
             return Failed(None, "timeout", f"{reason} If that is not a hang, raise `timeout`.")
         return None
 
+    def _reason_to_give_up(self) -> Failed | None:
+        silent_s = time.monotonic() - self.heard_at_s
+        if not self.folder.is_dir():
+            reason = (
+                f"The job's temporary folder was removed while it ran. Keep cleaners out of {tempfile.gettempdir()}."
+            )
+            return Failed(None, "crashed", reason)
+        if not self.server.is_usable():
+            log = " ".join(lines_of(self.server.directory / "log")[-1:])
+            return Failed(None, "crashed", f"The process that starts workers died. {log}".strip())
+        if not self.loaded_at_s and silent_s > _START_S:
+            return Failed(None, "timeout", f"No worker had started after {_START_S:g} s. An import may be hanging.")
+        return self.verdict if silent_s > _DYING_S else None  # one that is stuck in a driver cannot be killed
+
     def wait(self) -> None:
         "Pass on the worker's events until it ends, and then the cause of its death if it left work undone."
         with open(self.folder / "events", "a+b", buffering=0) as events:
             self.server.submit(self.folder)
-            started_s = time.monotonic()
+            started_s, pid = time.monotonic(), None
             while True:
                 # Read before the events, so that none is missed.
-                server_died, exit_code, pid = (
-                    not self.server.is_usable(),
-                    self._number_in("exit"),
-                    self._number_in("pid"),
-                )
+                lost, exit_code, pid = self._reason_to_give_up(), self._number_in("exit"), pid or self._number_in("pid")
                 for message in read_messages(events):
                     self._hear(message)
-                if exit_code is not None or server_died:
+                if exit_code is not None or lost:
                     break
                 if pid and not self.verdict and (verdict := self._reason_to_kill(pid)):
-                    self.verdict = verdict
+                    self.verdict, self.heard_at_s = verdict, time.monotonic()
                     kill_family(pid)
                 cap_size(self.folder / "stdout")
                 cap_size(self.folder / "stderr")
                 self.emit(Working())
                 time.sleep(min(0.002 + (time.monotonic() - started_s) / 20, _SLOWEST_POLL_S))
-        if exit_code is None:
+        if exit_code is None and lost:
             if pid:
                 kill_family(pid)
-            log = " ".join(lines_of(self.server.directory / "log")[-1:])
-            self.emit(Failed(None, "crashed", f"The process that starts workers died. {log}".strip()))
+            self.server.stop()
+            self.emit(lost)
         elif self.unfinished and not (self.unsendable or self.lacked_room):
-            self.emit(self.verdict or Failed(None, "crashed", describe_death(self.folder, exit_code)))
+            self.emit(self.verdict or Failed(None, "crashed", describe_death(self.folder, exit_code or 0)))
 
 # %% ../../nbs/isolation/07_watch.ipynb #02a5ff68
 def _pack_or_explain(job: Job, folder: Path) -> None:

@@ -68,7 +68,7 @@ Message = Event | Warned | Unsendable | NoRoom
 _BEAT_S = 1.0
 _MOST_WARNINGS = 10
 
-
+# %% ../../nbs/isolation/04_worker.ipynb #b3840adc
 class Outbox:
     "Writes messages for the caller, without repeating itself."
 

@@ -82,7 +82,7 @@ def explain(error: BaseException, inputs: str | None = None) -> BenchmarkError:
     reason = f"{type(error).__name__}: {text}. Raised at {line}"
     reason += "." if inputs is None else f", with inputs ({inputs})."
     if "meta tensor" in text:
-        reason += " A meta tensor has no values to read: leave out inputs that the model inspects, such as a mask."
+        reason += " A meta tensor has no values, so a path that depends on weights or activations cannot be followed."
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(text):
         return BenchmarkError(f"{reason} Try a smaller batch or a lower precision.", "out_of_memory")
     return BenchmarkError(reason)

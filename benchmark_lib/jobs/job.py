@@ -7,7 +7,6 @@ __all__ = ['Job', 'run_job']
 
 # %% ../../nbs/jobs/08_job.ipynb #f93bdf08
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from functools import partial
 
@@ -17,7 +16,7 @@ from ..devices.device import CPU, Device
 from ..devices.environment import describe_environment
 from ..devices.settings import changed_settings
 from .events import Described, Emit, Failed, Measured, Working, explain
-from .preserve import preserved_model, preserved_process
+from .preserve import Undo, preserved_model, preserved_process
 from .session import Session
 from .subject import Subject
 from .tasks import Task
@@ -79,7 +78,7 @@ def _attempt(task: Task, work: Callable[[], Record | None], sessions: Sequence[S
 
 def run_job(job: Job, emit: Emit, owns_process: bool = False) -> None:
     "Do the tasks, and tell `emit` of each record or failure. Unless the process is the job's own, leave it as it was."
-    with ExitStack() as undo:
+    with Undo() as undo:
         try:
             if not owns_process:
                 undo.enter_context(preserved_process(job.accelerator()))

@@ -15,10 +15,10 @@ from ..base.errors import UnsupportedDeviceError
 from ..devices.device import Device, accelerator_in_use, accelerator_kinds
 from ..model.inputs import Inputs, tensors_in
 from ..model.reach import reachable, reachable_tensors, root_modules
-from ..profilers.compute import OpWatcher
 from ..profilers.formulas import formula_for
 from ..profilers.free_ops import op_name
 from ..profilers.step import Step, resident_tensors
+from ..profilers.watching import OpWatcher
 
 # %% ../../nbs/jobs/02_placement.ipynb #9f8e9279
 def home_device(model: object, inputs: Inputs) -> Device:

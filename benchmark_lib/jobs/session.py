@@ -15,6 +15,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..backends.base import Eager, Prepared
 from ..base.errors import BenchmarkError
@@ -29,6 +30,7 @@ from ..model.feeding import Feed
 from ..model.inputs import copy_to, describe_inputs, map_inputs
 from ..model.outputs import Outputs, has_non_finite, outputs_of
 from ..model.reach import reachable_tensors
+from ..profilers.meta_values import steers
 from ..profilers.step import FirstCall, Metric, Step
 
 # %% ../../nbs/jobs/05_session.ipynb #f18b4235
@@ -105,8 +107,14 @@ class _Placing:
             move_model(model, device)
         device = device or home_device(model, inputs)
         target, is_own_copy = device.torch_device, self.owns_process and self.is_alone
+
+        def here(x: Tensor) -> Tensor:
+            if target.type == "meta" and steers(x):  # the model may need its values
+                return x.clone()
+            return x if is_own_copy and x.device == target else copy_to(x, target)
+
         with torch.inference_mode(False):  # or the copies could not take part in training
-            feed = Feed(map_inputs(lambda x: x if is_own_copy and x.device == target else copy_to(x, target), inputs))
+            feed = Feed(map_inputs(here, inputs))
             work = options.setup.workload.start(model, device, options.setup.precision)
         return Step(work, feed, options, None, FirstCall(0.0), self.owns_process, lambda: self.emit(Working()))
 

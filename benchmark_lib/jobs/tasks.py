@@ -24,7 +24,7 @@ from .session import Session, prepare
 from ..model.feeding import Feed
 from ..model.inputs import Inputs
 from ..model.outputs import Outputs
-from ..model.probe import forward_replaced
+from ..model.probe import attributes_replaced
 from ..model.reach import reachable_tensors
 from ..profilers.catalog import checked_record
 from ..profilers.speed import Speed
@@ -54,7 +54,7 @@ class Task(ABC):
         "A fuller record, after every task has run."
         return None
 
-
+# %% ../../nbs/jobs/07_tasks.ipynb #96e41853
 class Measure(Task):
     "One metric."
 
@@ -176,7 +176,7 @@ class Score(Task):
                 if step.work.replaceable is model:
                     model = _ThroughBackend(model, call)
                 else:
-                    stack.enter_context(forward_replaced(model, wraps(step.work.replaceable)(call)))
+                    stack.enter_context(attributes_replaced(model, forward=wraps(step.work.replaceable)(call)))
             with step.work.autocast():
                 value = float(self.function(model))
         if type(backend) is not Eager and not calls:

@@ -155,12 +155,23 @@ def describe_inputs(inputs: Inputs) -> str:
     return ", ".join([*map(describe, inputs.args), *(f"{key}={describe(v)}" for key, v in inputs.kwargs.items())])
 
 # %% ../../nbs/model/01_inputs.ipynb #ad710c33
+def _is_list_of_examples(value: object) -> bool:
+    "Whether `value` is a list of strings, of images, or of sequences of several lengths, as some models take."
+    if not (isinstance(value, list) and value):
+        return False
+    if not all(isinstance(item, Tensor) and item.dim() and not item.is_nested for item in value):
+        return all(isinstance(item, str) for item in value)
+    forms, lengths = {(item.dtype, item.dim()) for item in value}, {len(item) for item in value}
+    are_images = value[0].dim() == 3 and lengths in ({1}, {3}, {4})
+    return len(forms) == 1 and (are_images or (value[0].dim() == 1 and len(lengths) > 1))
+
+
 def find_batch_size(inputs: Inputs) -> int:
-    "The leading dimension of the first tensor that has one, or 1."
+    "The length of a list of examples, or else the leading dimension of the first tensor that has one, or 1."
     for value in (*inputs.args, *inputs.kwargs.values()):
         if isinstance(value, PackedSequence):
             return int(value.batch_sizes[0])
-        if isinstance(value, np.ndarray) and value.ndim:
+        if (isinstance(value, np.ndarray) and value.ndim) or _is_list_of_examples(value):
             return len(value)
         for tensor in tensors_in(value):
             if tensor.dim():

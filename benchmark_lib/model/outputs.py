@@ -84,7 +84,8 @@ def _obstacle(baseline: Outputs, other: Outputs) -> str:
     for expected, found in _pairs(baseline, other):
         if expected.shape != found.shape:
             return f"An output has the shape {list(found.shape)} where the baseline's has {list(expected.shape)}."
-    return "" if any(array.size for array in baseline.arrays.values()) else "The outputs hold no numbers."
+    has_content = baseline.texts or any(array.size for array in baseline.arrays.values())
+    return "" if has_content else "The outputs hold no numbers and no text."
 
 
 def _argmax_match(expected: NDArray[Any], found: NDArray[Any]) -> float:
@@ -99,13 +100,15 @@ def _scale(values: NDArray[Any]) -> float:
     sizes = np.abs(values[values != 0])
     return float(min(sizes.max(), 10 * np.median(sizes))) if sizes.size else 0.0
 
-
+# %% ../../nbs/model/04_outputs.ipynb #ea31a8c3
 def agreement_of(baseline: Outputs, other: Outputs, rtol: float | None = None, atol: float | None = None) -> Agreement:
     "Compare `other` with `baseline`."
     if obstacle := _obstacle(baseline, other):
         return Agreement(status="unavailable", reason=obstacle)
     rtol = max(DEFAULT_RTOL[side.precision] for side in (baseline, other)) if rtol is None else rtol
     pairs = [pair for pair in _pairs(baseline, other) if pair[0].size]
+    if not pairs:
+        return Agreement(agrees=baseline.texts == other.texts)
     agrees, largest, sums = baseline.texts == other.texts, 0.0, np.zeros(4)
     least_atol = _LEAST_ATOL * min(1.0, max(float(np.abs(expected).max()) for expected, _ in pairs))
     for expected, found in pairs:
@@ -122,12 +125,15 @@ def agreement_of(baseline: Outputs, other: Outputs, rtol: float | None = None, a
     error_norm, norm_a, norm_b = np.sqrt(sums[:3])
     with np.errstate(all="ignore"):
         relative, cosine = (error_norm / norm_a, sums[3] / (norm_a * norm_b)) if largest else (0.0, 1.0)
+    first, argmax_match = pairs[0][0], _argmax_match(*pairs[0])
+    is_single = not np.isnan(argmax_match) and first.size == (1 if first.dtype.kind in "biu" else first.shape[-1])
     return Agreement(
+        notes=("The outputs were compared on one prediction. Pass a larger batch, or a `score`.",) * is_single,
         agrees=agrees,
         max_abs_error=largest,
         relative_error=float(relative),
         cosine=float(cosine),
-        argmax_match=_argmax_match(*pairs[0]),
+        argmax_match=argmax_match,
     )
 
 # %% ../../nbs/model/04_outputs.ipynb #278c90a6

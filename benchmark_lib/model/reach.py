@@ -58,7 +58,7 @@ def captured(function: FunctionType) -> list[object]:
         values += [vars(module).get(name) for module in modules + imported_user_modules(function) for name in names]
     return values
 
-
+# %% ../../nbs/model/00_reach.ipynb #f58b0276
 def attributes_of(module: nn.Module) -> dict[str, Any]:
     "A module's own parameters, buffers and other attributes, without its submodules and hooks."
     if isinstance(module, torch.jit.ScriptModule):
@@ -82,11 +82,26 @@ def _holds_tensors(value: object, depth: int = 4) -> bool:
     items = value[:1] if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
     return any(_holds_tensors(item, depth - 1) for item in items)
 
+# %% ../../nbs/model/00_reach.ipynb #3eb11158
+def _members_used(cls: type, *entries: str) -> list[object]:
+    "The user's methods and class attributes that calling an instance can lead to, inherited ones too."
+    owners, names, found = [vars(base) for base in cls.__mro__], list(entries), list[object]()
+    for name in names:  # it grows as the methods are read
+        for member in (owner[name] for owner in owners if name in owner):
+            function = getattr(member, "__func__", getattr(member, "fget", member))
+            if is_user_function(function):
+                found.append(function)
+                codes = [function.__code__, *(c for c in function.__code__.co_consts if isinstance(c, CodeType))]
+                names += sorted({used for code in codes for used in code.co_names} - set(names))
+            elif isinstance(member, nn.Module | Tensor):
+                found.append(member)
+    return found
+
 
 def _referents(value: object) -> Iterable[object]:
     if isinstance(value, nn.Module):
-        code = [vars(type(value)).get("forward"), *forward_hooks(value)]
-        return [*attributes_of(value).values(), *value.children(), *filter(is_user_function, code)]
+        code = [*_members_used(type(value), "forward", "__call__"), *filter(is_user_function, forward_hooks(value))]
+        return [*attributes_of(value).values(), *value.children(), *code]
     if (owner := script_method_owner(value)) is not None:
         return [owner]
     if isinstance(value, dict):
@@ -104,11 +119,11 @@ def _referents(value: object) -> Iterable[object]:
     if isinstance(value, Tensor | type | ModuleType) or not hasattr(value, "__dict__"):
         return []
     if is_user_module(type(value).__module__):
-        return [*vars(value).values(), type(value).__call__ if callable(value) else None]
+        return [*vars(value).values(), *_members_used(type(value), "__call__")]
     # Following every library object would lead, through a logger or a registry, to the whole process.
     return [item for item in vars(value).values() if _holds_tensors(item)]
 
-
+# %% ../../nbs/model/00_reach.ipynb #db652721
 def reachable(
     root: object,
     into_modules: bool = True,  # False stops at the outermost modules

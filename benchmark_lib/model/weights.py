@@ -9,6 +9,7 @@ __all__ = ['is_packed', 'unpack', 'Weight', 'weights_of']
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch.nn.utils import parametrize
 from .private.names import script_class_name
 from .private.torchscript import graph_constants, is_frozen, is_script
 from .reach import attributes_of, named_modules, reachable
-from .storages import data_key
+from .storages import Tally, data_key
 
 # %% ../../nbs/model/03_weights.ipynb #3d0c6943
 _PACKED_CLASS = re.compile(r"\.classes\.(quantized|rnn|sparse)\.")
@@ -50,11 +51,13 @@ class Weight:
     stored: list[Tensor]
     logical: Tensor | None  # None for a buffer
     trainable: int = 0
+    count: int = 0  # of the logical tensor's elements, those that no earlier weight has
 
 
 def _plain(owner: str, tensor: Tensor, is_parameter: bool) -> Weight:
-    trainable = tensor.numel() if is_parameter and tensor.requires_grad else 0
-    return Weight(owner, data_key(tensor), [tensor], tensor if is_parameter else None, trainable)
+    if nn.parameter.is_lazy(tensor):  # its layer has never been called
+        return Weight(owner, id(tensor), [], None)
+    return Weight(owner, data_key(tensor), [tensor], tensor if is_parameter else None)
 
 
 def _packed(owner: str, packed: object) -> Iterator[Weight]:
@@ -64,8 +67,7 @@ def _packed(owner: str, packed: object) -> Iterator[Weight]:
 
 def _derived(owner: str, logical: Tensor, sources: list[Tensor]) -> Weight:
     "A weight that is computed from `sources` on each call."
-    trainable = min(logical.numel(), sum(source.numel() for source in sources if source.requires_grad))
-    return Weight(owner, data_key(max(sources, key=Tensor.numel)), sources, logical, trainable)
+    return Weight(owner, data_key(max(sources, key=Tensor.numel)), sources, logical)
 
 
 def _stands_for_parameter(name: str, tensor: Tensor) -> bool:
@@ -73,7 +75,7 @@ def _stands_for_parameter(name: str, tensor: Tensor) -> bool:
     converted = tensor.is_quantized or tensor.is_mkldnn or name.startswith("_frozen_param")
     return converted and not name.startswith("running_")
 
-
+# %% ../../nbs/model/03_weights.ipynb #fee84a26
 def _own_weights(owner: str, module: nn.Module) -> Iterator[Weight]:
     parameters, buffers = dict(module.named_parameters(recurse=False)), dict(module.named_buffers(recurse=False))
     if parametrize.is_parametrized(module):
@@ -120,13 +122,25 @@ def _all_weights(model: object) -> Iterator[Weight]:
         elif is_script(value) and not isinstance(value, nn.Module):
             yield from _folded_weights("", value)
 
+# %% ../../nbs/model/03_weights.ipynb #20838b7e
+def _new_elements(tensor: Tensor, tally: Tally, seen: dict[object, Tensor]) -> int:
+    if (key := data_key(tensor)) in seen:
+        return 0
+    seen[key] = tensor  # holding it keeps its key from being reused
+    is_view = not isinstance(key, int) and not tensor.is_quantized and 0 not in tensor.stride()
+    return tally.new_bytes(tensor) // tensor.element_size() if is_view else tensor.numel()
+
 
 def weights_of(model: object) -> Iterator[Weight]:
-    "Each parameter and buffer of `model`. A tied one comes once, under its first owner."
-    seen: dict[object, list[Tensor]] = {}  # holding the tensors keeps their keys from being reused
+    "Each parameter and buffer of `model`."
+    seen: dict[object, list[Tensor]] = {}
+    new_parameters, new_trainable = (partial(_new_elements, tally=Tally(), seen={}) for _ in range(2))
     for weight in _all_weights(model):
-        if weight.key not in seen:
-            seen[weight.key] = weight.stored
+        is_tied, logical = weight.key in seen, weight.logical
+        seen.setdefault(weight.key, weight.stored)
+        if logical is not None and not (is_tied and len(weight.stored) == 1):
+            count = 0 if is_tied else new_parameters(logical) if logical is weight.stored[0] else logical.numel()
+            trainable = min(logical.numel(), sum(new_trainable(part) for part in weight.stored if part.requires_grad))
+            yield replace(weight, logical=None if is_tied else logical, trainable=trainable, count=count)
+        elif not is_tied:
             yield weight
-        elif len(weight.stored) > 1:  # a tied weight can still have a mask of its own
-            yield replace(weight, logical=None, trainable=0)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..model.private.names import coo_parts
 from ..model.weights import is_packed, unpack
 
 # %% ../../nbs/profilers/03_formulas.ipynb #c25c24b0
@@ -22,10 +23,22 @@ Args = Sequence[Any]
 Formula = Callable[[Args, Any], int]
 
 
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
 def _product(left: int) -> Formula:
     def macs(args: Args, output: Tensor) -> int:
-        values_per_element = 2 if args[left].dtype == torch.float4_e2m1fn_x2 else 1
-        return int(output.numel() * args[left].size(-1) * values_per_element)
+        first = args[left]
+        if first.is_nested:
+            return sum(
+                int(one.numel() * row.size(-1)) for row, one in zip(first.unbind(), output.unbind(), strict=True)
+            )
+        dense = output.numel() * first.size(-1) * (2 if first.dtype == torch.float4_e2m1fn_x2 else 1)
+        sparse = [x for x in args[left : left + 2] if isinstance(x, Tensor) and x.layout in _SPARSE_LAYOUTS]
+        if len(sparse) > 1:
+            raise TypeError("The work depends on where the two operands' values lie.")
+        stored = [coo_parts(x)[1] if x.is_sparse else x.values() for x in sparse]
+        return int(dense * stored[0].numel() // max(sparse[0].numel(), 1) if sparse else dense)
 
     return macs
 
@@ -40,8 +53,12 @@ def _linear_backward(args: Args, output: object) -> int:
 
 
 def _grouped_product(args: Args, output: Tensor) -> int:
-    groups_split_the_sum = args[0].dim() == args[1].dim() == 2
-    return _product(0)(args, output[0] if groups_split_the_sum else output)
+    left, right = args[:2]
+    whole = _product(0)(args, output[0] if left.dim() == right.dim() == 2 else output)
+    ends = [arg for arg in args[2:] if isinstance(arg, Tensor) and arg.dtype == torch.int32 and not arg.is_meta]
+    # The groups divide the rows, the columns or the sum. Whatever lies past the last one is not computed.
+    divided = right.size(-1) if left.dim() == 3 else left.size(0 if right.dim() == 3 else -1)
+    return whole * int(ends[0][-1]) // divided if ends and divided else whole
 
 
 def _trilinear(args: Args, output: Tensor) -> int:
@@ -186,6 +203,8 @@ _FAMILIES: dict[str, Formula] = {
     r"aten::(_?conv_depthwise\dd|_?slow_conv\dd_forward|slow_conv_dilated\dd)": _convolution(1),
     r"aten::mps_convolution_backward": _mps_convolution_backward(positions=1),
     r"aten::mps_convolution_transpose_backward": _mps_convolution_backward(positions=0),
+    r"torchvision::deform_conv2d": _convolution(1),
+    r"torchvision::_deform_conv2d_backward": lambda args, output: 2 * _at_each_position(args[2], args[0]),
     r"aten::conv_tbc": lambda args, output: int(args[1].numel() * _tokens(output)),
     r"_?quantized::conv_transpose\dd(_dynamic)?|mkldnn::_convolution_transpose_pointwise": _convolution(1, True),
     r"_?quantized::conv\dd(_add)?(_relu)?(_dynamic)?|mkldnn::_convolution_pointwise": _fused_convolution,

@@ -8,6 +8,8 @@ __all__ = ['disk_bytes', 'count_zeros', 'profile_size', 'Size']
 # %% ../../nbs/profilers/02_size.ipynb #bfca1e91
 import io
 import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
 from math import isnan, nan
 from pathlib import Path
 from typing import Any
@@ -15,10 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..model.inputs import describe_tensor
 from ..model.private.torchscript import is_frozen, is_script
-from ..model.reach import reachable, reachable_tensors, root_modules
-from ..model.storages import bytes_by_dtype, stored_bytes
-from ..model.weights import weights_of
+from ..model.reach import name_of_model, reachable, reachable_tensors, root_modules
+from ..model.storages import bytes_by_dtype, data_key, stored_bytes
+from ..model.weights import Weight, weights_of
 from .step import Metric, Step
 from ..records.metrics import SizeRecord, largest_first
 
@@ -67,17 +70,40 @@ def count_zeros(weight: Tensor) -> float:
 def _is_float8(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() == 1
 
+# %% ../../nbs/profilers/02_size.ipynb #1e002eff
+def _count_doubts(model: object, weights: list[Weight]) -> Iterator[str]:
+    tensors, known = reachable_tensors(model), {id(tensor) for weight in weights for tensor in weight.stored}
+    lazy, keys = [t for t in tensors if nn.parameter.is_lazy(t)], {weight.key for weight in weights}
+    known |= set(map(id, lazy))
+    if extra := sum(
+        t.numel() for t in tensors if isinstance(t, nn.Parameter) and id(t) not in known and data_key(t) not in keys
+    ):
+        yield f"{extra:,} more parameters are held outside its submodules, as by a hook, and are not counted."
+    elif not any(weight.count for weight in weights):
+        yield "The model holds no parameters."
+    if lazy:
+        yield "A lazy layer was never called, so it has no size and is left out."
+    if any(map(is_frozen, root_modules(model))):
+        yield "Parameters are read from a frozen graph, where equal tensors are merged and some are folded."
+    for weight in weights:
+        kinds = (torch.uint8, torch.int32) + (torch.int8, torch.int16) * (weight.logical is None)
+        if len(weight.stored) == 1 and (tensor := weight.stored[0]).dtype in kinds and tensor.dim() > 1:
+            yield (
+                f"`{weight.owner or name_of_model(model)}` holds integers, {describe_tensor(tensor)}. "
+                "If those are quantized or packed weights, the parameter count is too low. The bytes are right."
+            )
+            return
+
 
 def profile_size(model: object) -> SizeRecord:
     "The size of `model`, which is not called."
-    params = trainable = 0
-    zeros, stored, notes = 0.0, [], []
+    weights, zeros, notes = [], 0.0, []
     for weight in weights_of(model):
-        stored += weight.stored
-        if weight.logical is not None:
-            params += weight.logical.numel()
-            trainable += weight.trainable
-            zeros += count_zeros(weight.logical)
+        if weight.logical is not None and weight.count:
+            zeros += count_zeros(weight.logical) * weight.count / weight.logical.numel()
+        # A computed weight is let go at once, or a large model would be held twice.
+        weights.append(replace(weight, logical=weight.logical if weight.logical is None else weight.stored[0]))
+    params, stored = sum(weight.count for weight in weights), [tensor for weight in weights for tensor in weight.stored]
     unsaved_bytes = stored_bytes(tensor for tensor in stored if tensor.is_meta)
     try:
         on_disk: float = disk_bytes(model) + unsaved_bytes
@@ -88,24 +114,14 @@ def profile_size(model: object) -> SizeRecord:
         notes.append("The weights are on the meta device: sparsity is unknown and the size on disk is an estimate.")
     elif isnan(zeros):
         notes.append("Sparsity is unknown, because the values of some weights cannot be read.")
-    known = set(map(id, stored))
-    unregistered = [t for t in reachable_tensors(model) if isinstance(t, nn.Parameter) and id(t) not in known]
-    if extra := sum(tensor.numel() for tensor in unregistered):
-        notes.append(f"{extra:,} more parameters are held outside its submodules, as by a hook, and are not counted.")
-    elif not params:
-        notes.append("The model holds no parameters.")
-    if any(map(is_frozen, root_modules(model))):
-        notes.append("Parameters are read from a frozen graph, where equal tensors are merged and some are folded.")
-    if any(type(tensor).__name__ == "Params4bit" for tensor in stored):
-        notes.append("bitsandbytes packs two 4-bit weights in an element, so the parameter count is too low.")
     return SizeRecord(
         num_params=params,
-        trainable_params=trainable,
+        trainable_params=sum(weight.trainable for weight in weights),
         sparsity=zeros / params if params else 0.0,
         weight_bytes=stored_bytes(stored),
         bytes_by_dtype=largest_first(bytes_by_dtype(stored)),
         disk_bytes=on_disk,
-        notes=tuple(notes),
+        notes=(*notes, *_count_doubts(model, weights)),
     )
 
 # %% ../../nbs/profilers/02_size.ipynb #c2f39342

@@ -28,9 +28,7 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/results/02_comparison.ipynb #5bc48ae9
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Comparison(ComparisonData, Exportable):
-    "What `compare` found. Each mapping is by a candidate's name, and the first candidate is the baseline."
-
+class _Verdicts(ComparisonData, Exportable):
     results: dict[str, BenchmarkResult]
     _kind = "comparison"
 
@@ -68,6 +66,11 @@ class Comparison(ComparisonData, Exportable):
         return frame_of(
             {"name": name, **row, "reason": self.results[name].reasons()} for name, row in self.rows().items()
         )
+
+# %% ../../nbs/results/02_comparison.ipynb #2d665ce5
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Comparison(_Verdicts):
+    "What `compare` found. Each mapping is by a candidate's name, and the first candidate is the baseline."
 
     def _trade_off(self, columns: Iterable[str | Iterable[str]]) -> list[str]:
         "The columns given or, by default, latency against the score, the error or the size."

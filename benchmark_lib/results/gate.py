@@ -67,7 +67,7 @@ def _regression(key: str, new: Entry, old: Entry, tolerance: float, slowdown: fl
         return sign * (new.value - expected) > allowance * abs(expected)
 
     if not is_worse_than(expected := old.value * slowdown):
-        if slowdown > _MOST_SLOWDOWN and is_worse_than(old.value * min(slowdown / _MOST_SLOWDOWN, _MOST_SLOWDOWN)):
+        if slowdown > _MOST_SLOWDOWN and is_worse_than(old.value):
             warn(f"{key} cannot be judged: the machine itself was {slowdown:.1f}x slower than for the baseline.")
         return ""
     verb = "rose" if new.value > old.value else "fell" if sign < 0 else "only went"

@@ -6,7 +6,6 @@
 __all__ = ['RAPL_DIRECTORY', 'JOULES_PER_KWH', 'Rapl', 'rated_watts', 'watts_per_thread']
 
 # %% ../../nbs/sensors/00_cpu_power.ipynb #46dc957c
-import csv
 import logging
 import re
 from collections.abc import Iterator
@@ -15,7 +14,6 @@ from functools import cache
 
 import psutil
 
-from ..base.carbon import codecarbon_data
 from ..devices.environment import cpu_name, linux_cpuinfo
 
 # %% ../../nbs/sensors/00_cpu_power.ipynb #8cb6e59d
@@ -57,15 +55,13 @@ class Rapl:
         return float(sum(kwh for name, kwh in details.items() if name.startswith("Processor Energy"))) * JOULES_PER_KWH
 
 # %% ../../nbs/sensors/00_cpu_power.ipynb #b9bc790e
-def _words(name: str) -> frozenset[str]:
-    return frozenset(re.findall(r"[\w+]+", re.sub(r"\((r|tm)\)", "", name.lower())))
-
-
 def rated_watts(processor: str) -> float | None:
-    "The thermal design power of the most specific entry in codecarbon's table that `processor` matches."
-    words, rows = _words(processor), csv.DictReader(codecarbon_data("hardware/cpu_power.csv").splitlines())
-    matches = [row for row in rows if re.search(r"\d", row["Name"]) and _words(row["Name"]) <= words]
-    return float(max(matches, key=lambda row: len(_words(row["Name"])))["TDP"]) if matches else None
+    "The thermal design power that codecarbon gives `processor`, if it knows it."
+    from codecarbon.core.cpu import TDP
+
+    # Its constructor would run a program to find the name that we already have.
+    watts = TDP.__new__(TDP)._get_cpu_power_from_registry(processor)
+    return float(watts) if watts else None
 
 
 @cache

@@ -6,6 +6,7 @@
 __all__ = ['Generation']
 
 # %% ../../nbs/workloads/04_generation.ipynb #e6afa6e6
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import nan
@@ -19,7 +20,7 @@ from ..base.units import MIB
 from ..devices.device import Device
 from ..model.inputs import Inputs
 from ..model.private.reducers import dynamo_context
-from ..model.probe import forward_replaced
+from ..model.probe import attributes_replaced
 from ..model.reach import reachable_tensors
 from ..model.storages import stored_bytes
 from ..records.metrics import EnergyRecord, MemoryRecord, SpeedRecord
@@ -37,16 +38,24 @@ def _config_of(model: Any, sample: Inputs) -> Any:
     return sample.kwargs.get("generation_config") or getattr(model, "generation_config", None)
 
 
+def _without_endings(config: Any) -> Any:
+    "A copy of a generation config. `generate` would warn on each call of a length in it, even one that is overridden."
+    config = copy.copy(config)
+    for name in (name for name in _ENDINGS if getattr(config, name, None) is not None):
+        setattr(config, name, None)
+    return config
+
+
 def _keywords(model: Any, sample: Inputs, new_tokens: int) -> dict[str, Any]:
     config = _config_of(model, sample)
-    keywords: dict[str, Any] = _DECODING | {
-        name: None for name in (*_SHORTCUTS, *_ENDINGS) if getattr(config, name, None)
-    }
+    keywords: dict[str, Any] = _DECODING | {name: None for name in _SHORTCUTS if getattr(config, name, None)}
     if hasattr(config, "disable_compile"):
         keywords["disable_compile"] = True
     if config is not None and config.pad_token_id is None and config.eos_token_id is not None:
         keywords["pad_token_id"] = one_or_many("eos", config.eos_token_id)[0]  # as `generate` would, with a warning
     keywords |= {name: None if name in _ENDINGS else value for name, value in sample.kwargs.items()}
+    if "generation_config" in keywords:
+        keywords["generation_config"] = _without_endings(config)
     return keywords | {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "return_dict_in_generate": True}
 
 # %% ../../nbs/workloads/04_generation.ipynb #69be743c
@@ -64,6 +73,7 @@ class _GenerationWork(Work):
     def bind(self, sample: Inputs) -> Callable[[], Any]:
         model: Any = self.model
         keywords, forward, tokens = _keywords(model, sample, self.new_tokens), self.forward or model.forward, 0
+        replaced = {"forward": forward, "generation_config": _without_endings(_config_of(model, Inputs()))}
         own_processors = keywords.pop("logits_processor", None) or ()
 
         def on_token(ids: Tensor, scores: Tensor) -> Tensor:
@@ -78,7 +88,7 @@ class _GenerationWork(Work):
             nonlocal tokens
             tokens = 0
             self.phases.begin()
-            with self.autocast(), forward_replaced(model, forward):
+            with self.autocast(), attributes_replaced(model, **replaced):
                 output = model.generate(*sample.args, **keywords, logits_processor=[*own_processors, on_token])
             self.phases.end_phase()
             if tokens != self.new_tokens:

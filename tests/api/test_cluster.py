@@ -2,6 +2,7 @@ import os
 import platform
 import signal
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -10,6 +11,7 @@ from helpers import segfault, with_warnings
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.api import cluster
 from benchmark_lib.api.cluster import Cluster
 from benchmark_lib.api.plan import Plan
 from benchmark_lib.devices.device import Device
@@ -28,11 +30,10 @@ def client():
         "distributed.scheduler.locks.lease-validation-interval": "1s",
     }
     with (
+        mock.patch.dict(os.environ),  # Dask sets its workers' variables in this process too
         dask.config.set(leases),
-        distributed.LocalCluster(
-            n_workers=2, threads_per_worker=2, host="127.0.0.1", dashboard_address=None
-        ) as cluster,
-        distributed.Client(cluster) as client,
+        distributed.LocalCluster(n_workers=2, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as local,
+        distributed.Client(local) as client,
     ):
         yield client
 
@@ -72,11 +73,10 @@ def test_gpu_jobs_go_only_to_workers_that_have_one(client):
     without, with_one = client.nthreads()
     client.run(pretend, 0, workers=[without])
     client.run(pretend, 1, workers=[with_one])
-    names = {address: worker["name"] for address, worker in client.scheduler_info()["workers"].items()}
     on_gpu, on_cpu = (
         Cluster(client, Plan(print, parse_metrics("speed"), [Device.parse(d)], Options())) for d in ("cuda", "cpu")
     )
-    assert (on_gpu.restriction, on_cpu.restriction) == ([names[with_one]], None)
+    assert (on_gpu.restriction, on_cpu.restriction) == ([with_one], None)
 
 
 def test_a_lost_workers_points_are_run_again(client, tmp_path):
@@ -93,6 +93,33 @@ def test_a_lost_workers_points_are_run_again(client, tmp_path):
     found = bl.sweep(build, {"width": [1, 2, 3, 4]}, client=client, **FEW)
     assert [result.size.num_params for result in found.results] == [2, 3, 4, 5]
     assert len(pids - set(client.run(os.getpid).values())) == 1
+
+
+def test_a_sweep_for_a_gpu_goes_on_when_its_worker_comes_back_under_another_address(client, tmp_path, monkeypatch):
+    with_card, _ = pids = list(client.run(os.getpid).values())
+
+    def has_a_card(parcel):
+        return int(os.getpid() == with_card or os.getpid() not in pids)
+
+    def build(width):
+        if not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(with_card, signal.SIGKILL)
+            time.sleep(60)
+        return nn.Linear(width, 1), torch.ones(width)
+
+    monkeypatch.setattr(cluster, "_count_present", lambda parcel, count=has_a_card: count(parcel))
+    found = bl.sweep(build, {"width": [1, 2]}, client=client, metrics="size", devices="cuda")
+    assert [result.size.num_params for result in found.results] == [2, 3]
+
+
+def test_dasks_own_variables_do_not_reach_a_measurement(client):
+    def build(width):
+        leaked = {"MALLOC_TRIM_THRESHOLD_", "OMP_NUM_THREADS"} & {*os.environ, *psutil.Process().environ()}
+        assert not leaked, leaked
+        return nn.Linear(width, 1), ()
+
+    assert bl.sweep(build, {"width": [1]}, client=client, metrics="size", strict=True).results[0].size.num_params == 2
 
 
 def test_mistakes_raise(client):

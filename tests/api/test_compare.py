@@ -140,3 +140,33 @@ def test_a_comparison_of_sizes_alone():
     assert not warned and "34 ×0.50" in repr(comparison) and all_nan(comparison.agreement["b"])
     with pytest.raises(ValueError, match="no speed-up"):
         comparison.speedup("b")
+
+
+@pytest.mark.parametrize(
+    ("option", "values"), [("steps", (3, 9)), ("isolate", (False, True)), ("steady_malloc", (True, False))]
+)
+def test_what_cannot_differ_inside_a_race_is_named(option, values):
+    candidates = {str(value): bl.Candidate(torch.abs, **{"steps": 3, option: value}) for value in values}
+    found = bl.compare(candidates, torch.ones(2), metrics="speed", devices="cpu")
+    assert f"`{option}`" in found.notes[0] and ("timed in turn" in found.notes[0]) == (option != "steps")
+
+
+def test_text_is_compared_and_one_prediction_is_called_one():
+    options = {"metrics": "size", "isolate": False}
+    texts = bl.compare(
+        {word + str(i): lambda word=word: word for i, word in enumerate(["cat", "cat", "dog"])}, **options
+    )
+    assert [agreement.agrees for agreement in texts.agreement.values()] == [True, True, False]
+    for rows in (1, 2):
+        found = bl.compare({"a": torch.abs, "b": torch.abs}, torch.ones(rows, 3), **options)
+        assert ("one prediction" in repr(found)) == (rows == 1)
+
+
+def test_eval_mode_reaches_past_an_exported_child():
+    layer, x = torch.nn.Linear(8, 64), torch.ones(2, 8)
+    exported = torch.nn.Sequential(torch.export.export(layer, (x,)).module(), torch.nn.Dropout())
+    assert (
+        bl.compare({"plain": layer, "exported": exported}, x, metrics="size", isolate=False)
+        .agreement["exported"]
+        .agrees
+    )

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 from helpers import mlp, segfault, with_warnings
@@ -13,6 +14,8 @@ from torch import nn
 
 import benchmark_lib as bl
 from benchmark_lib.api import plan
+from benchmark_lib.api.cluster import WORKERS_LOST
+from benchmark_lib.api.identity import stable_key
 
 FEW = {"steps": 2, "warmup": 0, "devices": "cpu"}
 
@@ -239,3 +242,71 @@ def test_a_point_that_timed_out_is_tried_again(tmp_path):
         return with_warnings(bl.sweep, lambda s: (time.sleep, s), {"s": [0.3]}, **options)[0].results[0].speed["cpu"]
 
     assert [run(timeout).status for timeout in (0.1, 60)] == ["timeout", "ok"]
+
+
+class Settings:
+    __slots__ = ("depth",)
+
+    def __init__(self, depth):
+        self.depth = depth
+
+
+def holding(value):
+    model = nn.Linear(1, 1)
+    model.held = value
+    return model
+
+
+VARIANTS = {
+    "attribute": holding,
+    "dict": lambda n: holding({"layers": [n]}),
+    "namespace": lambda n: holding(argparse.Namespace(head={"outputs": n})),
+    "slots": lambda n: holding(Settings(n)),
+    "scalar tensor": lambda n: holding(torch.tensor(float(n))),
+    "mask": lambda n: holding(torch.arange(1000) < n),
+    "array": lambda n: holding(np.array([n, 5])),
+    "class attribute": lambda n: type("Net", (nn.Linear,), {"repeats": n})(1, 1),
+    "library's flag": lambda n: nn.TransformerEncoderLayer(8, 2, 8, batch_first=n > 1),
+    "hook": lambda n: (model := nn.ReLU(), model.register_forward_hook(lambda *_: time.sleep(n)))[0],
+    "memory format": lambda n: nn.Conv2d(2, 2, 2).to(
+        memory_format=torch.channels_last if n > 1 else torch.contiguous_format
+    ),
+    "config": lambda n: pytest.importorskip("transformers").GPT2Config(attn_implementation=["eager", "sdpa"][n > 1]),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_store_tells_builds_apart_by_whatever_they_hold(name):
+    first, again, other = (stable_key(VARIANTS[name](n), loose=True) for n in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_batch_sweep_is_refused_for_another_model_and_kept_for_another_timeout(tmp_path):
+    def run(held, **options):
+        found = bl.sweep_batch_sizes(holding(held), torch.ones(1, 1), [1], store=tmp_path / "s.jsonl", **FEW, **options)
+        return found.results[0].speed["cpu"].samples_ms
+
+    assert run(1, timeout=60) == run(1, timeout=120, progress=False)
+    with pytest.raises(ValueError, match="another build"):
+        run(2)
+
+
+def test_a_point_is_measured_again_when_its_libraries_have_changed_or_its_worker_was_lost(stored):
+    stored([1, 2, 3])
+    header, *lines = map(json.loads, stored.path.read_text().splitlines())
+    lines[0]["result"]["environment"]["version.numpy"] = "0.1"
+    lines[2]["result"]["records"][1] |= {"status": "crashed", "reason": WORKERS_LOST}
+    stored.path.write_text("".join(json.dumps(line) + "\n" for line in (header, *lines)))
+    assert stored([1, 2, 3])[1] == [1, 3]
+
+
+def test_points_with_one_label_each_get_their_warning():
+    grid = {"ids": [torch.tensor([99]), torch.tensor([1])]}
+    _, warned = with_warnings(bl.sweep, lambda ids: (nn.Embedding(4, 2), ids), grid, metrics="speed", **FEW)
+    assert len(warned) == 1 and "IndexError" in warned[0]
+
+
+def test_a_very_fast_model_saves_small(tmp_path):
+    found = bl.sweep(lambda n: (nn.Identity(), n), {"n": [1]}, metrics="speed", devices="cpu")
+    found.save(tmp_path / "sweep.json")
+    assert (tmp_path / "sweep.json").stat().st_size < 100_000 and found.results[0].speed["cpu"].calls > 4000

@@ -122,8 +122,8 @@ def test_a_provider_that_falls_back_is_refused_and_threads_are_mirrored(monkeypa
     runtime.InferenceSession.return_value.get_providers.return_value = ["CPUExecutionProvider"]
     monkeypatch.setattr(onnx, "_onnxruntime", lambda: runtime)
     with pytest.raises(bl.BenchmarkError, match="would have used CPUExecutionProvider"):
-        onnx._open_session("model.onnx", "CUDAExecutionProvider", Device.parse("cuda:1"))
-    assert runtime.InferenceSession.call_args.kwargs["providers"] == [("CUDAExecutionProvider", {"device_id": 1})]
+        onnx._open_session("model.onnx", "CUDAExecutionProvider", torch.device("cuda:1"))
+    assert runtime.InferenceSession.call_args.kwargs["providers"] == [("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0})]
     assert runtime.SessionOptions().intra_op_num_threads == torch.get_num_threads()
 
 
@@ -218,3 +218,36 @@ def test_compiled_steps_share_no_cache_with_each_other_or_with_the_user():
         speed(mlp(), torch.ones(rows, 16), backend=bl.Compile(backend=notes_the_shape), isolate=False)
     torch.compile(mlp(), backend=notes_the_shape)(torch.ones(20, 16))
     assert [str(shape) for shape in shapes[:10]] == [f"[{rows}]" for rows in range(2, 12)] and len(shapes) == 11
+
+
+def test_a_fallback_to_eager_is_named():
+    def refuses_linear(graph, example_inputs):
+        assert not any("linear" in str(node.target) for node in graph.graph.nodes)
+        return graph.forward
+
+    too_often = speed(CountsItsCalls(), backend=bl.Compile(backend="eager", dynamic=False), warmup=20)
+    with torch._dynamo.config.patch(suppress_errors=True):
+        partly = speed(nn.Sequential(nn.Tanh(), Scale(), mlp()), backend=bl.Compile(backend=refuses_linear))
+    assert all("timed in eager mode" in " ".join(found.notes) for found in (too_often, partly))
+
+
+class Scale(nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+def test_onnx_runtime_names_its_version_and_refuses_an_opset_that_it_cannot_give():
+    runtime = pytest.importorskip("onnxruntime")
+    result, warned = quick_benchmark(nn.LayerNorm(16), X, metrics="speed", backend=bl.OnnxRuntime(opset=7))
+    assert "opset 7" in warned[0] and result.environment["version.onnxruntime"] == runtime.__version__
+
+
+def test_a_backend_that_did_not_run_or_was_not_called_has_no_score():
+    options = {
+        "backends": ["cuda_graph", bl.Compile(backend="eager")],
+        "precisions": [None],
+        "metrics": "speed",
+        **QUICK,
+    }
+    found, _ = with_warnings(bl.compare_backends, mlp(), X, score=lambda model: model.training + 1, **options)
+    assert [score.status for score in found.scores.values()] == ["ok", "unsupported", "unavailable"]

@@ -127,3 +127,39 @@ def test_a_quantized_model_that_a_forward_pass_reaches_from_outside_is_gated():
             return int8(x)
 
     assert not device_supported(Calls(), "cuda")
+
+
+def test_int8_is_found_through_inherited_and_helper_methods():
+    int8 = dynamic_int8(mlp())
+
+    class Base(nn.Module):
+        def forward(self, x):
+            return self.helper(x)
+
+        def helper(self, x):
+            return x
+
+        def never_called(self):
+            return int8
+
+    class Derived(Base):
+        def helper(self, x):
+            return int8(x)
+
+    class Grandchild(Derived):
+        pass
+
+    assert [is_quantized(kind()) for kind in (Base, Derived, Grandchild)] == [False, True, True]
+
+
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+def test_int8_in_another_method_of_a_script_module():
+    class Codec(nn.Module):
+        def forward(self, x):
+            return x
+
+        @torch.jit.export
+        def encode(self, x):
+            return torch.quantize_per_tensor(x, 0.1, 0, torch.quint8).dequantize()
+
+    assert not device_supported(nn.Sequential(torch.jit.script(Codec())), "cuda")

@@ -137,3 +137,9 @@ def test_saving_is_strict_and_atomic(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         bl.load(FIXTURES / "result.v1.json").save(path)
     assert path.read_text() == before and os.listdir(tmp_path) == ["file.json"]
+
+
+def test_saving_over_a_private_file_keeps_it_private(tmp_path):
+    (path := tmp_path / "file.json").touch(mode=0o600)
+    bl.load(FIXTURES / "result.v1.json").save(path)
+    assert path.stat().st_mode & 0o777 == 0o600

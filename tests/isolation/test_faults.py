@@ -2,10 +2,13 @@
 
 import ctypes
 import errno
+import io
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -191,3 +194,46 @@ def test_size_and_compute_survive_the_death_of_their_job(tmp_path, fault):
 
     result, _ = quick_benchmark(dies_once, X, timeout=2)
     assert (result.size.status, result.compute.macs, all_nan(result.speed["cpu"])) == ("ok", 16, True)
+
+
+def test_a_cleaner_that_removes_the_jobs_folder_ends_the_wait():
+    def cleans(x):
+        shutil.rmtree(tempfile.gettempdir())
+        time.sleep(600)
+
+    assert "temporary folder was removed" in quick_benchmark(cleans, X, metrics="speed")[0].speed["cpu"].reason
+    assert all_finite(bl.measure_speed(mlp(), X, **QUICK))
+
+
+def test_a_worker_that_never_starts_is_given_up(monkeypatch):
+    monkeypatch.setattr(watch, "_START_S", 0.3)
+    monkeypatch.setattr(server.Server, "submit", lambda self, folder: None)
+    assert "No worker had started" in quick_benchmark(mlp(), X, metrics="speed")[0].speed["cpu"].reason
+
+
+@pytest.mark.parametrize("trouble", ["closed", "narrow", "absent"])
+def test_a_relayed_print_cannot_raise(trouble, monkeypatch):
+    stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    if trouble == "closed":
+        stream.close()
+    for name in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, name, None if trouble == "absent" else stream)
+    assert bl.measure_speed(lambda: print("\N{CHECK MARK}"), (), progress=True, **QUICK).status == "ok"
+    assert trouble != "narrow" or b"?\n" in stream.buffer.getvalue()
+
+
+def test_a_timeout_names_the_stage_that_was_running():
+    calls = []
+    result, _ = quick_benchmark(
+        lambda: calls.append(time.sleep(600 * (len(calls) > 2))), (), metrics="speed", timeout=2
+    )
+    assert "during speed" in result.speed["cpu"].reason
+
+
+def test_a_death_in_one_metric_leaves_those_that_were_waiting():
+    class Model(torch.nn.Linear):
+        def state_dict(self):
+            segfault()
+
+    result, _ = quick_benchmark(Model(16, 1), X)
+    assert [record.status for *_, record in result.records()] == ["crashed", "ok", "ok", "ok", "ok"]

@@ -1,6 +1,7 @@
 import inspect
 import os
 import random
+import signal
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 
@@ -182,3 +183,18 @@ def test_a_hugging_face_cache_is_the_same_for_every_call():
     sample = {"input_ids": torch.arange(4)[None], name: transformers.DynamicCache()}
     result, _ = quick_benchmark(gpt, sample, isolate=False)
     assert (result.compute.macs, sample[name].get_seq_length()) == (4 * 12 * 64 + 2 * 16 * 8, 0)
+
+
+def test_ctrl_c_waits_until_the_weights_are_back(monkeypatch):
+    model, restore = nn.Linear(8, 8), preserve._restore_tensor
+    before = [parameter.detach().clone() for parameter in model.parameters()]
+    monkeypatch.setattr(
+        preserve, "_restore_tensor", lambda *given: (signal.raise_signal(signal.SIGINT), restore(*given))
+    )
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            bl.measure_speed(model, torch.ones(8), workload=bl.Training(), isolate=False, steps=2)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert all(map(torch.equal, model.parameters(), before))

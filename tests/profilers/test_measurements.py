@@ -2,6 +2,8 @@
 
 import math
 import os
+import subprocess
+import sys
 import time
 from collections import deque
 from types import SimpleNamespace
@@ -43,6 +45,24 @@ def test_calls_are_exact_and_made_in_eval_mode_without_autograd():
     speed = bl.measure_speed(model, X, warmup=4, steps=9, isolate=False, batch_size=32)
     assert seen == [(False, False)] * (1 + 4 + 9)
     assert speed.samples_per_s == pytest.approx(32_000 / speed.mean_ms) and speed.p50_ms == np.median(speed.samples_ms)
+
+
+def test_throughput_counts_the_time_lost_to_stalls():
+    calls = []
+    speed = bl.measure_speed(lambda: calls.append(time.sleep(0.2 * (len(calls) == 5))), (), warmup=0, steps=10)
+    assert speed.samples_per_s <= 10 / 0.2
+
+
+@pytest.mark.parametrize("entry", [bl.measure_speed, bl.profile_layers])
+def test_a_neighbour_on_the_only_core_that_is_allowed_gets_a_note(entry):
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    neighbour = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        notes = entry(time.sleep, 0.05, threads=1, steps=10, warmup=0, isolate=False).notes
+    finally:
+        neighbour.kill(), neighbour.wait(), os.sched_setaffinity(0, allowed)
+    assert any("machine was busy" in note for note in notes)
 
 
 def test_the_first_call_is_kept_apart():

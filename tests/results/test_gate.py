@@ -39,7 +39,7 @@ def test_a_lower_bound_never_passes(baseline):
 
 def test_counts_are_exact_and_timings_allow_for_noise(baseline):
     bl.check(bl.load(PATH), baseline=PATH)
-    bl.check(with_speed(baseline, p50_ms=11.5, p50_high_ms=11.6, p99_ms=99.0), baseline=baseline)
+    bl.check(with_speed(baseline, p50_ms=11.5, p50_high_ms=11.6, p99_ms=30.0), baseline=baseline)
     bl.check(replace(baseline, size=replace(baseline.size, weight_bytes=1)), baseline=baseline)
     slower = with_speed(baseline, p50_ms=15.0, p50_high_ms=15.2)
     bl.check(slower, baseline=baseline, tolerance=0.6)
@@ -96,5 +96,45 @@ def test_the_machines_own_speed_is_taken_out_of_unsteady_timings(baseline):
     bl.check(run(18, 0.18), baseline=run(10, 0.1))
     bl.check(run(10, 0.05, spread=0), baseline=run(10, 0.1, spread=0))
     for slower in (run(10, 0.06), run(18, 0.18, spread=0), run(18, 0.18, threads=99), run(18, float("nan"))):
-        with pytest.raises(AssertionError, match="speed_cpu_p50_ms rose"):
+        with pytest.raises(AssertionError, match="speed_cpu_p50_ms (rose|only went from 10 to 10)"):
             bl.check(slower, baseline=run(10, 0.1))
+
+
+def test_a_percentile_needs_enough_calls_to_pass_a_limit(baseline):
+    bl.check(with_speed(baseline, calls=662, p90_ms=11.0), {"speed_cpu_p99_ms": 20})
+    bl.check(with_speed(baseline, calls=100, p90_ms=11.0), {"speed_cpu_p90_ms": 20})
+    with pytest.raises(AssertionError, match="p99_ms cannot be held to a limit. It rests on 100 calls"):
+        bl.check(with_speed(baseline, calls=100), {"speed_cpu_p99_ms": 20})
+
+
+def test_a_far_worse_tail_is_a_breach_or_with_few_calls_a_warning(baseline):
+    with pytest.raises(AssertionError, match="p99_ms rose from 12 to 120"):
+        bl.check(with_speed(baseline, p99_ms=120.0, calls=2000), baseline=with_speed(baseline, calls=2000))
+    with pytest.warns(bl.BenchmarkWarning, match="p99_ms rose.*may be chance"):
+        bl.check(with_speed(baseline, p99_ms=120.0, calls=20), baseline=baseline)
+
+
+def test_lower_bounds_that_leave_out_the_same_are_compared(baseline):
+    old, new = (replace(baseline, compute=replace(baseline.compute, macs=n, uncounted=("my::op",))) for n in (64, 640))
+    with pytest.warns(bl.BenchmarkWarning, match="no exact figure for compute_macs"), pytest.raises(AssertionError):
+        bl.check(new, baseline=old)
+
+
+def test_a_baseline_of_zero(baseline):
+    with pytest.raises(AssertionError, match=r"p50_ms rose from 0 to 10\.$"):
+        bl.check(baseline, baseline=with_speed(baseline, p50_ms=0.0, p50_high_ms=0.0))
+
+
+def test_a_machine_that_was_far_slower_excuses_nothing_in_silence(baseline):
+    old, new = (
+        with_speed(baseline, p50_ms=ms, yardstick_ms=stick, samples_ms=(1, 2, 3, 4)) for ms, stick in ((10, 1), (20, 9))
+    )
+    with pytest.warns(bl.BenchmarkWarning, match="cannot be judged: the machine itself was 9.0x slower"):
+        bl.check(new, baseline=old)
+
+
+def test_wrong_outputs_neither_pass_nor_win(baseline):
+    wrong = with_speed(baseline, matches_eager=False, samples_per_s=999.0)
+    with pytest.raises(AssertionError, match="does not match eager"):
+        bl.check(wrong, {"speed_cpu_p50_ms": 20})
+    assert bl.Sweep(results=[wrong, baseline]).best() is baseline

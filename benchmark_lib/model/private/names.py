@@ -4,11 +4,13 @@
 
 # %% auto #0
 __all__ = ['HIDDEN_SWITCHES', 'tensor_tables', 'forward_hooks', 'write_count', 'coo_parts', 'script_class_name',
-           'declared_op_name', 'cudnn_version', 'is_in_bad_fork', 'profiler_is_running', 'DispatchMode',
-           'dynamo_counts', 'dynamo_backend', 'inductor_modes', 'is_compiled']
+           'declared_op_name', 'cudnn_version', 'is_in_bad_fork', 'profiler_is_running', 'ops_unrecorded',
+           'DispatchMode', 'dynamo_counts', 'dynamo_backend', 'inductor_modes', 'is_compiled']
 
 # %% ../../../nbs/model/private/00_names.ipynb #bcbaac1b
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -66,6 +68,16 @@ def is_in_bad_fork(device_module: object) -> bool:
 def profiler_is_running() -> bool:
     "Whether a profile is being taken on this thread."
     return bool(torch.autograd._profiler_enabled())
+
+
+@contextmanager
+def ops_unrecorded() -> Iterator[None]:
+    "Have the profiler record allocations alone. An op's own event takes kilobytes, and a call can have millions."
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)
 
 
 class DispatchMode(TorchDispatchMode):

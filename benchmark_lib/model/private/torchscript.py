@@ -18,8 +18,9 @@ def is_script(model: object) -> bool:
 
 
 def graph_nodes(script: Any) -> Iterator[Any]:
-    "Every node that calling `script` can run, inside branches, loops and submodules too."
-    graph = getattr(script, "inlined_graph", None)  # a container, such as a ModuleList, has none
+    "Every node that calling `script` can run, by any of its methods, inside branches, loops and submodules too."
+    is_module = isinstance(script, torch.jit.ScriptModule)
+    methods = [script._c._get_method(name) for name in script._c._method_names()] if is_module else [script]
 
     def nodes_in(block: Any) -> Iterator[Any]:
         for node in block.nodes():
@@ -27,8 +28,9 @@ def graph_nodes(script: Any) -> Iterator[Any]:
             for inner in node.blocks():
                 yield from nodes_in(inner)
 
-    if graph is not None:
-        yield from nodes_in(graph)
+    for method in (method for method in methods if not method.name.startswith("__")):  # not those that pickle it
+        yield from nodes_in(graph := method.inlined_graph)  # its nodes live only as long as it does
+        del graph
 
 
 def graph_constants(script: Any) -> Iterator[tuple[object, list[tuple[str, int]]]]:

@@ -1,0 +1,92 @@
+"""Every call sees the sample as the user gave it, through every entry."""
+
+import time
+from argparse import Namespace
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+from helpers import QUICK, quick_benchmark
+from torch import nn
+
+import benchmark_lib as bl
+from benchmark_lib.profilers.step import Step
+
+EDITS = {  # the sample, and a change that is only possible, or only passes, on a fresh one
+    "scaled": (lambda: torch.ones(2), lambda x: x.mul_(2).sum() == 4),
+    "through .data": (lambda: torch.ones(2), lambda x: x.data.add_(1).sum() == 4),
+    "through numpy": (lambda: torch.ones(2), lambda x: np.negative(x.numpy(), out=x.numpy()).sum() == -2),
+    "reshaped": (lambda: torch.ones(2), lambda x: x.unsqueeze_(0).dim() == 2),
+    "sparse": (lambda: torch.eye(2).to_sparse(), lambda x: x.mul_(2).sum() == 4),
+    "array": (lambda: np.ones(2), lambda x: np.add(x, 1, out=x).sum() == 4),
+    "list": (lambda: [1, 2], lambda x: x.pop() == 2),
+    "set": (lambda: {1}, lambda x: x.pop() == 1),
+    "deque in a dict": (lambda: {"queue": deque([1])}, lambda x: x["queue"].popleft() == 1),
+    "namespace": (lambda: Namespace(step=0), lambda x: setattr(x, "step", x.step + 1) or x.step == 1),
+}
+
+
+@pytest.mark.parametrize("isolate", [True, False])
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_is_undone_before_each_call(name, isolate):
+    make, edit = EDITS[name]
+
+    def model(x):
+        assert edit(x), "not the sample"
+
+    result, warned = quick_benchmark(model, bl.Inputs(sample := make()), isolate=isolate)
+    assert warned == [] and "put back" in " ".join(result.speed["cpu"].notes) and edit(sample)
+    assert bl.profile_layers(model, bl.Inputs(make()), isolate=isolate, **QUICK).status == "ok"
+
+
+def test_a_model_that_leaves_its_sample_alone_pays_nothing():
+    step = Step.of(lambda x, scales: x * scales[0], (torch.ones(2), [1, 2]))
+    step.call()
+    assert step.timer().before_each is None and step.feed.watched == step.feed.edited == []
+
+
+def test_an_edit_that_begins_late_is_noted():
+    calls = []
+    speed = bl.measure_speed(lambda x: calls.append(1) or len(calls) < 5 or x.add_(1), torch.ones(1), steps=9)
+    assert any("other data" in note for note in speed.notes)
+
+
+def test_using_up_the_input_changes_neither_the_count_nor_the_race():
+    layer = nn.Linear(8, 4)
+
+    def clears(x, pending):
+        time.sleep(0.01 * bool(pending.any()))
+        return layer(x[pending]), pending.fill_(False)
+
+    candidates = {"keeps": lambda x, pending: clears(x, pending.clone()), "clears": clears}
+    found = bl.compare(candidates, (torch.ones(6, 8), torch.ones(6, dtype=torch.bool)), devices="cpu", **QUICK)
+    assert found.results["clears"].compute.macs == 192 and min(found.results["clears"].speed["cpu"].samples_ms) >= 10
+
+
+@pytest.mark.parametrize("kind", ["StaticCache", "DynamicCache"])
+def test_a_cache_is_empty_on_every_call(kind):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(num_hidden_layers=1, hidden_size=8, num_attention_heads=2)
+    cache = getattr(transformers, kind)(config=config, **{"max_cache_len": 4} if kind == "StaticCache" else {})
+
+    def model(kv, cache):
+        assert cache.get_seq_length() == 0
+        return cache.update(kv, kv, 0)
+
+    result, warned = quick_benchmark(model, (torch.ones(1, 2, 2, 4), cache))
+    assert (warned, result.memory["cpu"].growth_mib, cache.get_seq_length()) == ([], 0, 0)
+
+
+@pytest.mark.parametrize("examples", [[torch.ones(3, 8, 8 + n) for n in range(5)], [*"abcde"]], ids=["images", "text"])
+def test_the_batch_of_a_list_of_examples_is_its_length(examples):
+    assert bl.measure_speed(len, examples, isolate=False, **QUICK).batch_size == 5
+
+
+def test_sparse_and_nested_inputs_are_checked_against_eager():
+    layer, ragged = nn.Linear(8, 4), torch.nested.nested_tensor([torch.ones(2, 8), torch.ones(3, 8)])
+    options = {"isolate": False, **QUICK}
+    assert bl.measure_speed(
+        lambda x: layer(x.to_dense()), torch.eye(8).to_sparse_csr(), precision="bf16", **options
+    ).matches_eager
+    assert bl.measure_speed(layer, ragged, backend=bl.Compile(backend="eager"), **options).matches_eager

@@ -1,0 +1,81 @@
+"""What `Generation` does with a model's own settings, and fp16 training."""
+
+import logging
+
+import pytest
+import torch
+
+import benchmark_lib as bl
+
+transformers = pytest.importorskip("transformers")
+OPTIONS = {"workload": bl.Generation(4), "devices": "cpu", "warmup": 0, "steps": 2, "isolate": False}
+IDS = torch.tensor([[0, 1, 0, 2]])
+
+
+def gpt(**generation):
+    config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2, bos_token_id=15, eos_token_id=15)
+    model = transformers.GPT2LMHeadModel(config)
+    vars(model.generation_config).update(generation)
+    return model
+
+
+@pytest.mark.parametrize("setting", [{"num_beams": 3}, {"use_cache": False}], ids=str)
+def test_a_setting_is_obeyed_in_the_sample_and_named_in_the_config(setting):
+    greedy, obeyed, overridden = (
+        bl.benchmark(model, {"input_ids": IDS, **given}, metrics=("compute", "speed"), **OPTIONS)
+        for model, given in ((gpt(), {}), (gpt(), setting), (gpt(**setting), {}))
+    )
+    assert obeyed.compute.macs > greedy.compute.macs == overridden.compute.macs
+    assert all(next(iter(setting)) in record.notes[0] for record in (overridden.compute, overridden.speed["cpu"]))
+    assert greedy.environment["version.transformers"] == transformers.__version__
+
+
+def test_token_zero_is_no_padding_and_a_length_in_the_config_is_not_warned_of(caplog, monkeypatch):
+    def sees_all(module, args, kwargs):
+        assert kwargs.get("attention_mask") is None or kwargs["attention_mask"].all()
+
+    model = gpt(min_length=2, max_length=30)
+    model.register_forward_pre_hook(sees_all, with_kwargs=True)
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    bl.benchmark(model, IDS, metrics="speed", strict=True, **OPTIONS)
+    assert "_length" not in caplog.text and model.generation_config.max_length == 30
+
+
+def test_eager_generation_does_not_compile_itself(monkeypatch):
+    settings = transformers.CompileConfig()
+    settings._compile_all_devices = True
+    model = gpt(cache_implementation="static", compile_config=settings)
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("compiled"))
+    assert bl.benchmark(model, IDS, metrics="speed", strict=True, **OPTIONS).speed["cpu"].tokens_per_s > 0
+
+
+def test_an_encoder_that_is_not_compiled_is_named():
+    config = transformers.T5Config(vocab_size=16, d_model=8, d_ff=8, d_kv=4, num_layers=1, decoder_start_token_id=0)
+    options = OPTIONS | {"workload": bl.Generation(1), "backend": bl.Compile(backend="eager")}
+    result = bl.benchmark(transformers.T5ForConditionalGeneration(config), IDS, metrics="speed", **options)
+    assert "encoder" in result.speed["cpu"].notes[0]
+
+
+@pytest.mark.parametrize(("allowed", "status"), [(range(20), "ok"), ([25], "unsupported")])
+@pytest.mark.filterwarnings("ignore::benchmark_lib.BenchmarkWarning")
+def test_whisper_is_measured_unless_it_starts_a_new_segment(allowed, status):
+    sizes = {"vocab_size": 32, "num_mel_bins": 4, "d_model": 8, "max_source_positions": 8, "max_target_positions": 16}
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_layers": 1, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 8}
+    tokens = {"pad_token_id": 1, "bos_token_id": 1, "eos_token_id": 1, "decoder_start_token_id": 2}
+    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes, **tokens))
+    suppressed = [token for token in range(32) if token not in allowed]
+    model.generation_config = transformers.GenerationConfig(
+        no_timestamps_token_id=20, suppress_tokens=suppressed, **tokens
+    )
+    result = bl.benchmark(model, {"input_features": torch.ones(1, 4, 16)}, metrics="speed", **OPTIONS)
+    assert result.speed["cpu"].status == status, result.reasons()
+
+
+@pytest.mark.parametrize(("precision", "scales"), [("fp16", True), ("bf16", False)])
+def test_training_in_fp16_scales_its_gradients_and_skips_no_step(precision, scales):
+    options = {"workload": bl.Training(), "precision": precision, "isolate": False}
+    with torch.profiler.profile() as profile:
+        bl.measure_speed(torch.nn.Linear(8, 8), torch.ones(2, 8), steps=3, warmup=0, **options)
+    names = [event.name for event in profile.events()]
+    assert any("unscale" in name for name in names) == scales and names.count("Optimizer.step#AdamW.step") == 4
