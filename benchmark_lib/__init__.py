@@ -6,8 +6,8 @@
 __all__ = ['benchmark', 'measure_size', 'measure_compute', 'measure_speed', 'measure_memory', 'measure_energy', 'profile_layers',
            'compare', 'compare_backends', 'sweep', 'sweep_batch_sizes', 'sweep_threads', 'Candidate', 'load', 'check',
            'register_macs', 'Inputs', 'Inference', 'Training', 'Generation', 'Compile', 'CudaGraph', 'OnnxRuntime',
-           'BenchmarkResult', 'Comparison', 'Sweep', 'LayerProfile', 'BenchmarkError', 'UnsupportedDeviceError',
-           'BenchmarkWarning']
+           'AotInductor', 'OpenVino', 'Samples', 'BenchmarkResult', 'Comparison', 'Sweep', 'LayerProfile',
+           'BenchmarkError', 'UnsupportedDeviceError', 'BenchmarkWarning']
 
 # %% ../nbs/05_init.ipynb #6b28b344
 from importlib import import_module
@@ -28,11 +28,14 @@ if TYPE_CHECKING:
     )
     from benchmark_lib.api.sweep import sweep
     from benchmark_lib.api.sweep_axes import sweep_batch_sizes, sweep_threads
+    from benchmark_lib.backends.aot_inductor import AotInductor
     from benchmark_lib.backends.compiled import Compile
     from benchmark_lib.backends.cuda_graph import CudaGraph
     from benchmark_lib.backends.onnx import OnnxRuntime
+    from benchmark_lib.backends.openvino import OpenVino
     from benchmark_lib.base.errors import BenchmarkError, BenchmarkWarning, UnsupportedDeviceError
     from benchmark_lib.model.inputs import Inputs
+    from benchmark_lib.model.samples import Samples
     from benchmark_lib.profilers.compute import register_macs
     from benchmark_lib.results.comparison import Comparison
     from benchmark_lib.results.gate import check
@@ -62,6 +65,9 @@ _MODULES = {
     "backends.compiled": "Compile",
     "backends.cuda_graph": "CudaGraph",
     "backends.onnx": "OnnxRuntime",
+    "backends.aot_inductor": "AotInductor",
+    "backends.openvino": "OpenVino",
+    "model.samples": "Samples",
     "results.result": "BenchmarkResult",
     "results.comparison": "Comparison",
     "results.sweep": "Sweep",
@@ -92,6 +98,9 @@ _all_ = [
     "Compile",
     "CudaGraph",
     "OnnxRuntime",
+    "AotInductor",
+    "OpenVino",
+    "Samples",
     "BenchmarkResult",
     "Comparison",
     "Sweep",

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 
+from .backends.aot_inductor import AotInductor
 from .backends.base import Backend, Eager
 from .backends.compiled import Compile
 from .backends.cuda_graph import CudaGraph
 from .backends.onnx import OnnxRuntime
+from .backends.openvino import OpenVino
 from .base.carbon import grid_of
 from .base.checks import check_choice, check_count, check_positive, one_or_many
 from .devices.device import CPU, Device, default_devices
@@ -23,7 +25,9 @@ from .workloads.work import PRECISIONS, Inference, Workload
 
 # %% ../nbs/01_options.ipynb #5d93b1dd
 MAX_TIME_S = 1.5
-BACKENDS: dict[str, type[Backend]] = {kind.name: kind for kind in (Eager, Compile, CudaGraph, OnnxRuntime)}
+BACKENDS: dict[str, type[Backend]] = {
+    kind.name: kind for kind in (Eager, Compile, CudaGraph, OnnxRuntime, AotInductor, OpenVino)
+}
 _LEAST = {"threads": 1, "warmup": 0, "steps": 1, "batch_size": 1}
 
 

@@ -8,6 +8,7 @@ __all__ = ['Candidate', 'subject_of']
 # %% ../../nbs/api/01_candidates.ipynb #8370b941
 from typing import Any
 
+from ..files.text import FilePath
 from ..jobs.subject import Subject
 from ..options import Options, parse_devices
 from ..profilers.catalog import parse_metrics
@@ -19,7 +20,7 @@ class Candidate:
 
     def __init__(
         self,
-        model: Forward,
+        model: Forward | FilePath,
         sample: object = None,  # as for `benchmark`
         **options: Any,  # any of `benchmark`'s, such as `backend=` or `precision=`
     ) -> None:

@@ -15,16 +15,20 @@ from .candidates import Candidate, subject_of
 from .measure import lists_options
 from ..base.checks import check_positive
 from ..base.progress import Progress
+from ..base.stats import paired_drop
 from ..devices.device import Device
+from ..files.text import FilePath
 from ..jobs.race import judge
+from ..jobs.scoring import Score
 from ..jobs.subject import Subject
-from ..jobs.tasks import Answer, Measure, Race, Score
+from ..jobs.tasks import Answer, Measure, Race
 from ..model.outputs import agreement_of
 from ..options import Devices, Options, Setup, parse_devices
 from ..profilers.catalog import Metrics, parse_metrics
 from ..profilers.step import Metric
-from ..records.judgements import Speedup
+from ..records.judgements import ScoreRecord, Speedup
 from ..records.metrics import METRICS, SpeedRecord
+from ..records.record import Record
 from ..results.comparison import Comparison
 from ..runner import Outcome, report_failures, run_on_devices
 from ..workloads.work import Forward, Inference
@@ -58,15 +62,46 @@ def _measure_alone(name: str, entrant: _Entrant, score: Callable[[Any], float] |
     outcome.setup["max_time"] = given.effort.max_time
     if given.policy.strict:
         report_failures([(name, outcome.to_result(name, entrant.metrics, entrant.devices))], strict=True)
-    on_devices = [record for (_, device), record in outcome.records.items() if device]
-    if score and on_devices and all(record.status != "ok" for record in on_devices):
-        outcome.fail([Score(score)], None, on_devices[0].status, on_devices[0].reason)  # it did not run
-    elif score:  # a job of its own, since it expects the model in eval mode, on the device where the user has it
-        options = options.updated(workload=Inference()) if options.setup.workload.trains else options
-        outcome.records |= run_on_devices(
-            [replace(subject, options=options)], [Score(score)], [], options, progress, name
-        ).records
+    if score:
+        outcome.records["score", None] = _score_of(name, entrant, outcome, score, progress)
     return outcome
+
+# %% ../../nbs/api/02_compare.ipynb #c7676145
+def _score_of(name: str, entrant: _Entrant, alone: Outcome, score: Callable[[Any], Any], progress: Progress) -> Record:
+    options, records = entrant.subject.options, {key: record for key, record in alone.records.items() if key[1]}
+    options = options.updated(workload=Inference()) if options.setup.workload.trains else options
+    subject = replace(entrant.subject, options=options)
+    ran = [
+        device
+        for device in entrant.devices
+        if any(at == device.name and r.status == "ok" for (_, at), r in records.items())
+    ]
+
+    def scored_on(devices: list[Device]) -> Record:
+        tasks = [Score(score, on_device=bool(devices))]
+        return next(iter(run_on_devices([subject], tasks, devices, options, progress, name).records.values()))
+
+    if records and not ran:
+        first, outcome = next(iter(records.values())), Outcome()
+        outcome.fail([Score(score)], None, first.status, first.reason)
+        return outcome.records["score", None]
+    record = scored_on(ran[:1])
+    if record.status == "failed" and ran and ran[0].torch_device != (home := subject.home()).torch_device:
+        again = scored_on([])
+        note = f"The score was taken on {home.name}, since on {ran[0].name} it failed. {record.reason}"
+        return replace(again, notes=(*again.notes, note)) if again.status == "ok" else record
+    return record
+
+
+def _with_drop(score: ScoreRecord, baseline: ScoreRecord) -> ScoreRecord:
+    if not (score.per_example and baseline.per_example):
+        return score
+    if len(score.per_example) != len(baseline.per_example):
+        return replace(
+            score, notes=(*score.notes, "It was scored on other examples than the baseline, so there is no drop.")
+        )
+    drop, low, high = (0.0, 0.0, 0.0) if score is baseline else paired_drop(baseline.per_example, score.per_example)
+    return replace(score, drop=drop, drop_low=low, drop_high=high)
 
 # %% ../../nbs/api/02_compare.ipynb #da7aeee4
 def _obstacle_to_racing(subjects: Sequence[Subject]) -> str:
@@ -133,13 +168,13 @@ def _check_candidates(candidates: object, score: object) -> None:
 
 
 def compare(
-    candidates: Mapping[str, Forward | Candidate],  # the first is the baseline
+    candidates: Mapping[str, Forward | FilePath | Candidate],  # the first is the baseline
     sample: object = (),  # for each candidate that has none of its own
     *,
     tolerance: float = 0.02,  # the relative difference in latency that counts as none
     rtol: float | None = None,  # for outputs; by default it follows the precision
     atol: float | None = None,  # by default `rtol` times an output's largest value
-    score: Callable[[Any], float] | None = None,  # your own accuracy, called with each model
+    score: Callable[[Any], Any] | None = None,  # your own accuracy of a model: a number, or one for each example
     metrics: Metrics = METRICS,
     devices: Devices = None,
     max_time: float = RACE_TIME_S,  # seconds of interleaved timing on each device, at most
@@ -173,7 +208,7 @@ def compare(
         agreement={
             name: agreement_of(outputs[0], own, rtol, atol) for name, own in zip(outcomes, outputs, strict=True)
         },
-        scores=scores,
+        scores={name: _with_drop(own, next(iter(scores.values()))) for name, own in scores.items()},
         tolerance=tolerance,
         notes=tuple(dict.fromkeys(notes)),
     )

@@ -10,13 +10,14 @@ import dataclasses
 import enum
 import hashlib
 import inspect
+import itertools
 import logging
 import os
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from functools import cached_property, partial, partialmethod
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 from weakref import ProxyTypes
@@ -30,8 +31,9 @@ from ..devices.settings import changed_settings
 from ..isolation.patches import fingerprint
 from ..model.feeding import bits_of, is_plain
 from ..model.inputs import describe_tensor
-from ..model.private.names import forward_hooks
-from ..model.private.torchscript import graph_constants, graph_nodes, is_script
+from ..model.private.names import every_child, forward_hooks
+from ..model.private.reducers import dynamo_context, reduce_compiled
+from ..model.private.torchscript import graph_outline, is_script
 from ..model.reach import attributes_of, captured
 from ..model.storages import stored_bytes
 from ..model.weights import is_packed, unpack
@@ -40,11 +42,16 @@ from ..profilers.size import count_zeros
 
 # %% ../../nbs/api/05_identity.ipynb #5a35ebd7
 NAMED = (torch.dtype, torch.device, torch.qscheme, torch.layout, torch.memory_format, np.dtype, enum.Enum, os.PathLike)
+_FEW = 16  # numbers that are more likely a setting than weights
 _DEEPEST = 8  # of libraries' objects inside one another, which may lead to the whole process
 
 
 def _digest(description: object) -> str:
     return hashlib.sha256(repr(description).encode()).hexdigest()[:24]
+
+
+def _is_weight(parameter: Tensor) -> bool:
+    return parameter.is_floating_point() or parameter.numel() > _FEW
 
 
 def _describe_values(values: Any) -> object:
@@ -62,16 +69,21 @@ def _describe_values(values: Any) -> object:
     if not is_plain(values):
         return [*form, stored_bytes([values]), f"{count_zeros(values) / max(values.numel(), 1):.2f}"]
     is_steering = not (values.is_floating_point() or values.is_complex()) or values.numel() == 1
-    if is_steering and values.numel() and not isinstance(values, nn.Parameter):
+    if is_steering and values.numel() and not (isinstance(values, nn.Parameter) and _is_weight(values)):
         return [*form, values.stride(), hashlib.sha256(bits_of(values.detach()).numpy().data).hexdigest()]
     return [*form, values.stride(), f"{count_zeros(values) / max(values.numel(), 1):.2f}"]
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    "An object's own attributes, without a hash of itself, which differs in each process."
+    return {name: held for name, held in getattr(value, "__dict__", {}).items() if not name.endswith("object_hash")}
 
 
 def _state_of(value: Any) -> dict[str, Any]:
     slots = [
         name for cls in type(value).__mro__ for name, slot in vars(cls).items() if inspect.ismemberdescriptor(slot)
     ]
-    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | _attributes(value)
 
 # %% ../../nbs/api/05_identity.ipynb #52bc5a28
 @dataclass
@@ -79,12 +91,13 @@ class _Describer:
     loose: bool  # whether to take a value, such as a model, that has no key of its own
     known: dict[int, tuple[object, str]] = field(default_factory=dict)  # holding each keeps its id from being reused
     depth: int = 0
+    numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def __call__(self, value: Any) -> str:
         if type(value) in ProxyTypes or isinstance(value, logging.Logger):
             return "a reference"
         if isinstance(value, NAMED):
-            return f"{type(value).__name__} {value}"
+            return f"{type(value).__name__} {value}" + (self(value.value) if isinstance(value, enum.Enum) else "")
         if isinstance(value, str | bytes | int | float | complex | range | slice | np.generic | None):
             return repr(value.item() if isinstance(value, np.generic) else value)
         if id(value) not in self.known:
@@ -93,27 +106,29 @@ class _Describer:
         return self.known[id(value)][1]
 
     def _parts(self, value: Any) -> object:
-        anything = replace(self, loose=True)
+        anything, has_extras = replace(self, loose=True), isinstance(value, list | tuple | dict | Tensor | FunctionType)
+        extras = anything(own) if has_extras and (own := _attributes(value)) else ""
         if isinstance(value, list | tuple | deque):
-            return [type(value).__name__, *map(self, value)]
-        if isinstance(value, Mapping | set | frozenset):
-            items = sorted(value.items(), key=lambda item: self(item[0])) if isinstance(value, Mapping) else value
-            return sorted(map(self, items))
-        if isinstance(value, partial | MethodType):
-            return self(
-                [value.func, value.args, value.keywords]
-                if isinstance(value, partial)
-                else [value.__self__, value.__func__]
-            )
+            return [type(value).__name__, getattr(value, "maxlen", None), *map(self, value), extras]
+        if isinstance(value, Mapping):  # in order, since a model may be built from it
+            return [*map(self, value.items()), self(getattr(value, "default_factory", None)), extras]
+        if isinstance(value, set | frozenset):
+            return sorted(map(self, value))
+        if dynamo_context(value):
+            return anything(reduce_compiled(value)[1])
+        if not isinstance(value, FunctionType | type | nn.Module) and callable(inner := _wrapped_by(value)):
+            return anything([inner, getattr(value, "args", ()), getattr(value, "keywords", {})])
+        if isinstance(value, MethodType):
+            return self([value.__self__, value.__func__])
         if (
             isinstance(value, FunctionType)
             and not _is_ours(value)
             and (is_user_function(value) or "<" in value.__qualname__ or value.__closure__)
         ):
-            return [fingerprint(value), anything(captured(value))]
+            return [fingerprint(value), anything(captured(value)), extras]
         if isinstance(value, ModuleType | type) and is_user_module(getattr(value, "__module__", value.__name__)):
             return anything(_definition(value))
-        if isinstance(value, ModuleType | type) or inspect.isroutine(value):
+        if isinstance(value, ModuleType | type) or (inspect.isroutine(value) and hasattr(value, "__name__")):
             origin = "" if _is_ours(value) else getattr(value, "__module__", "")
             return [origin, getattr(value, "__qualname__", value.__name__)]
         if isinstance(value, Options):  # for how long, and under which policy, make no other build
@@ -128,9 +143,13 @@ class _Describer:
                 f"A {type(value).__name__} has no key that a later run would recognise, so it cannot be on an axis "
                 "with `store=`. Put a name for it on the axis, and look it up in `build`."
             )
-        return self._structure(value)
+        return [self._structure(value), extras]
 
     def _structure(self, value: Any) -> object:
+        if isinstance(value, nn.Parameter):  # numbered, so that tied weights differ from equal ones
+            return [_describe_values(value), next(self.numbers)]
+        if hasattr(value, "to_numpy") and hasattr(value, "axes"):  # from pandas
+            return self([value.to_numpy().tolist(), [axis.tolist() for axis in value.axes]])
         if isinstance(value, Tensor | np.ndarray) or is_packed(value):
             return [*map(_describe_values, unpack(value) if is_packed(value) else [value])]
         if isinstance(value, nn.Module) or is_script(value):
@@ -144,6 +163,12 @@ def _is_ours(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).startswith("benchmark_lib")
 
 
+def _wrapped_by(value: Any) -> object:
+    "The function inside a partial, a cache or a descriptor."
+    is_wrapper = isinstance(value, partial | partialmethod | cached_property)
+    return value.func if is_wrapper else getattr(value, "__dict__", {}).get("__wrapped__")
+
+
 def _definition(owner: Any) -> object:
     members = {
         name: getattr(member, "__func__", getattr(member, "fget", member)) for name, member in vars(owner).items()
@@ -155,22 +180,27 @@ def _definition(owner: Any) -> object:
 
 
 def _module_parts(module: Any) -> object:
-    code = (
-        [node.kind() for node in graph_nodes(module)]
-        if is_script(module)
-        else module.code
-        if isinstance(module, torch.fx.GraphModule)
-        else ""
-    )
-    constants = [value for value, _ in graph_constants(module)] if is_script(module) else []
+    is_graph = isinstance(module, torch.fx.GraphModule)
+    code = graph_outline(module) if is_script(module) else module.code if is_graph else ""
     if not isinstance(module, nn.Module):
-        return [code, constants]
-    left_out = ("training", "_graph", "meta") if isinstance(module, torch.fx.GraphModule) else ("training",)
-    held = {name: value for name, value in attributes_of(module).items() if name not in left_out}
-    return [type(module), code, constants, held, list(module.named_children()), forward_hooks(module)]
+        return code
+    held = {
+        name: value.tolist() if type(value) is Tensor and is_plain(value) and value.numel() <= _FEW else value
+        for name, value in attributes_of(module).items()
+        if name != "training"
+        and (isinstance(value, Tensor | torch.ScriptObject) or not is_graph)  # its code says the rest
+    }
+    children = [pair for pair in every_child(module) if pair[0] != "_guards_fn"]
+    return [
+        type(module),
+        code,
+        held,
+        children,
+        [hook for hook in forward_hooks(module) if not is_graph or is_user_function(hook)],
+    ]
 
 
 def stable_key(value: object, loose: bool = False) -> str:
-    "A digest that is the same for the same value in any process."
+    "A digest that is the same for the same value in any process. The order of a point's axes does not count."
     with changed_settings(threads=1):  # torch's threads would hang in a process that was forked after using them
-        return _digest(_Describer(loose)(value))
+        return _digest(_Describer(loose)(dict(sorted(value.items())) if isinstance(value, dict) else value))

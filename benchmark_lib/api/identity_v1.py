@@ -19,6 +19,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from .identity import NAMED
+from ..backends.onnx import OnnxRuntime
 from ..base.origins import is_user_function, is_user_module
 from ..devices.device import Device
 from ..devices.settings import changed_settings
@@ -62,10 +63,12 @@ def _as_released(value: Any) -> object:
     if isinstance(value, type | FunctionType) and value.__module__.startswith("benchmark_lib"):
         return _Name(_PATHS.get(value.__qualname__, value.__qualname__))
     if isinstance(value, Subject):
-        return [Subject, value.model, value.inputs, value.options, None]
+        return [Subject, value.model, value.inputs, value.options, value.data]
     if isinstance(value, Options):
         given = vars(value.setup) | vars(value.effort) | vars(value.policy)
         return [Options, *(given[name] for name in _OPTIONS), 0.02, None, None]
+    if isinstance(value, OnnxRuntime):
+        return [OnnxRuntime, value.provider, value.opset, *filter(None, [value.quantize])]
     if isinstance(value, Device):
         return [Device, value.name, value.kind, value.index]
     return value.name if isinstance(value, Metric) else value

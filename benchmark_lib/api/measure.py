@@ -18,6 +18,7 @@ from ..backends.base import Backend
 from ..base.checks import check_count
 from ..base.progress import Progress
 from ..devices.device import Device
+from ..files.text import FilePath
 from ..jobs.subject import Subject
 from ..jobs.tasks import Measure
 from ..options import MAX_TIME_S, Devices, Options, parse_devices
@@ -37,14 +38,14 @@ from ..workloads.work import Forward, Inference, Workload
 
 # %% ../../nbs/api/00_measure.ipynb #9943e677
 def benchmark(
-    model: Forward,  # an `nn.Module` or any callable
-    sample: object,  # a tuple is the arguments, a mapping the keywords, `Inputs` both, anything else the one argument
+    model: Forward | FilePath,  # an `nn.Module`, any callable, or the path of an .onnx or .pt2 file
+    sample: object,  # one argument, a tuple of them, a mapping of keywords, `Inputs` for both, or many in `Samples`
     *,
     metrics: Metrics = METRICS,  # by name, or your own `Metric`
     devices: Devices = None,  # by default an accelerator, if there is one, and then the CPU unless it would take long
     name: str | None = None,  # by default the model's class
     workload: Workload = Inference(),  # noqa: B008 (it is frozen)
-    backend: str | Backend = "eager",  # "compile", "cuda_graph", "onnxruntime", or an object with options
+    backend: str | Backend = "eager",  # a name such as "compile" or "onnxruntime", or an object with options
     precision: str | None = None,  # "bf16" or "fp16" autocasts
     threads: int | None = None,  # by default the caller's count
     warmup: int | None = None,  # calls after the first and before timing; by default until the timings settle
@@ -78,7 +79,7 @@ _NOT_OPTIONS = ("metrics", "devices", "device", "name")
 
 # %% ../../nbs/api/00_measure.ipynb #bf938c8c
 def _measure_one(
-    metric: Metric, model: Forward, sample: object, device: str | torch.device | None, changes: Any
+    metric: Metric, model: Forward | FilePath, sample: object, device: str | torch.device | None, changes: Any
 ) -> Any:
     subject = Subject.of(model, sample, Options().updated(**changes | {"strict": True}))
     target = subject.home() if device is None else Device.parse(device)
@@ -90,39 +91,39 @@ def _measure_one(
     return replace(record, setup=outcome.setup, environment=outcome.environment) if is_whole else record  # type: ignore[call-arg]
 
 
-def measure_size(model: Forward, **kwargs: Any) -> SizeRecord:
+def measure_size(model: Forward | FilePath, **kwargs: Any) -> SizeRecord:
     "A model's parameters and bytes. It is not called."
     return cast(SizeRecord, _measure_one(Size(), model, (), "cpu", kwargs))
 
 
-def measure_compute(model: Forward, sample: object, **kwargs: Any) -> ComputeRecord:
+def measure_compute(model: Forward | FilePath, sample: object, **kwargs: Any) -> ComputeRecord:
     "The MACs of one step, counted wherever the model is."
     return cast(ComputeRecord, _measure_one(Compute(), model, sample, "cpu", kwargs))
 
 
 def measure_speed(
-    model: Forward, sample: object, *, device: str | torch.device | None = None, **kwargs: Any
+    model: Forward | FilePath, sample: object, *, device: str | torch.device | None = None, **kwargs: Any
 ) -> SpeedRecord:
     "Latency and throughput on one device, by default the one that the model is on."
     return cast(SpeedRecord, _measure_one(Speed(), model, sample, device, kwargs))
 
 
 def measure_memory(
-    model: Forward, sample: object, *, device: str | torch.device | None = None, **kwargs: Any
+    model: Forward | FilePath, sample: object, *, device: str | torch.device | None = None, **kwargs: Any
 ) -> MemoryRecord:
     "Peak memory and its growth on one device, by default the one that the model is on."
     return cast(MemoryRecord, _measure_one(Memory(), model, sample, device, kwargs))
 
 
 def measure_energy(
-    model: Forward, sample: object, *, device: str | torch.device | None = None, **kwargs: Any
+    model: Forward | FilePath, sample: object, *, device: str | torch.device | None = None, **kwargs: Any
 ) -> EnergyRecord:
     "Energy and CO2 for one step on one device, by default the one that the model is on."
     return cast(EnergyRecord, _measure_one(Energy(), model, sample, device, kwargs))
 
 # %% ../../nbs/api/00_measure.ipynb #a26a7b07
 def profile_layers(
-    model: Forward,
+    model: Forward | FilePath,
     sample: object,
     *,
     device: str | torch.device | None = None,

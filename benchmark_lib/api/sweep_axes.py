@@ -24,7 +24,14 @@ from ..base.checks import check_count, one_or_many
 from ..base.errors import BenchmarkError
 from ..files.text import FilePath
 from ..jobs.subject import Subject
-from ..model.inputs import batch_size_is_doubtful, find_batch_size, map_inputs, map_tensors, tensors_in
+from benchmark_lib.model.inputs import (
+    Inputs,
+    batch_size_is_doubtful,
+    find_batch_size,
+    map_inputs,
+    map_tensors,
+    tensors_in,
+)
 from ..model.reach import reachable
 from ..options import Devices, Options, parse_devices
 from ..profilers.catalog import Metrics, parse_metrics
@@ -43,16 +50,21 @@ def _resized(tensor: Tensor, old: int, new: int) -> Tensor:
         and not tensor.is_contiguous()
         and tensor.is_contiguous(memory_format=layouts[tensor.dim()])
     )
-    rows = tensor.detach()[torch.arange(new, device=tensor.device) % old]
+    rows = tensor.detach()[torch.arange(new, device="cpu") % old]
     rows = rows.contiguous(memory_format=layouts[tensor.dim()] if is_last else torch.contiguous_format)
     return rows.requires_grad_(tensor.requires_grad)
 
 
 def _at_batch_size(subject: Subject, old: int, batch_size: int) -> Candidate:
-    resize, workload = partial(_resized, old=old, new=batch_size), subject.options.setup.workload
+    def resized(sample: Inputs) -> Inputs:
+        own = subject.options.setup.batch_size or find_batch_size(sample)  # a loader's last batch is smaller
+        return map_inputs(partial(_resized, old=own, new=batch_size), sample)
+
+    workload = subject.options.setup.workload
     if isinstance(workload, Training):
-        workload = replace(workload, target=map_tensors(resize, workload.target))
-    return Candidate(subject.model, map_inputs(resize, subject.inputs), batch_size=batch_size, workload=workload)
+        workload = replace(workload, target=map_tensors(partial(_resized, old=old, new=batch_size), workload.target))
+    sample = subject.data._map(resized) if subject.data else resized(subject.inputs)
+    return Candidate(subject.model, sample, batch_size=batch_size, workload=workload)
 
 
 def _after_out_of_memory(point: Point, done: list[BenchmarkResult]) -> dict[str, BenchmarkError]:
@@ -101,7 +113,7 @@ def sweep_batch_sizes(
 
 
 def _with_threads(subject: Subject, threads: int) -> Candidate:
-    return Candidate(subject.model, subject.inputs, threads=threads)
+    return Candidate(subject.model, subject.data or subject.inputs, threads=threads)
 
 
 def sweep_threads(

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from .base import Backend, Prepared, bound_once
-from ..base.errors import UnsupportedDeviceError
-from ..model.inputs import Inputs, map_tensors, tensors_in
+from ..base.errors import OtherInputsError, UnsupportedDeviceError
+from ..model.inputs import Inputs, form_of, map_tensors, tensors_in
 from ..workloads.work import Forward, Workload
 
 # %% ../../nbs/backends/02_cuda_graph.ipynb #a7060bdf
@@ -81,8 +81,8 @@ class CudaGraph(Backend):
 
         def bind(sample: Inputs) -> Callable[[], object]:
             given = tensors_in((sample.args, sample.kwargs))
-            if [tensor.shape for tensor in given] != [tensor.shape for tensor in static]:
-                raise UnsupportedDeviceError("A CUDA graph takes only inputs of the shapes that it was captured with.")
+            if form_of(sample) != form_of(samples[0]) or [x.shape for x in given] != [x.shape for x in static]:
+                raise OtherInputsError("A CUDA graph takes only inputs of the shapes that it was captured with.")
             return partial(replay, [pair for pair in zip(static, given, strict=True) if pair[0] is not pair[1]])
 
         hidden = "A CUDA graph replays from a private pool, which hides a call's memory."

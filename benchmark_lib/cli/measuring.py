@@ -21,6 +21,7 @@ from .reading import BREACH, SUCCESS, Arguments, Reply, check_destination, prese
 from .specs import load_model, parse_inputs
 from ..devices.device import Device, accelerator_kinds, available_devices, default_devices
 from ..files.text import to_json
+from ..model.model_file import ModelFile
 from ..workloads.generation import Generation
 from ..workloads.training import Training
 
@@ -34,16 +35,21 @@ def _take_workload(arguments: Arguments) -> None:
         arguments["workload"] = Generation(arguments.pop("generate"))
 
 
+def _needs_an_input(model: Any) -> bool:
+    try:
+        inspect.signature(getattr(model, "forward", model)).bind()
+    except (TypeError, ValueError):
+        return True
+    return isinstance(model, ModelFile)
+
+
 def _model_and_sample(spec: str, input_specs: list[str], arguments: Arguments) -> tuple[Any, object]:
     inputs = parse_inputs(input_specs)
     model, own_sample = load_model(spec)
     if input_specs or own_sample is not None:
         return model, inputs if input_specs else own_sample
-    if arguments.get("metrics") != ["size"]:
-        try:
-            inspect.signature(getattr(model, "forward", model)).bind()
-        except (TypeError, ValueError):
-            raise ValueError(f"{spec} needs an input. Give its shape, as in --input 1x3x224x224.") from None
+    if arguments.get("metrics") != ["size"] and _needs_an_input(model):
+        raise ValueError(f"{spec} needs an input. Give its shape, as in --input 1x3x224x224.")
     return model, ()
 
 # %% ../../nbs/cli/03_measuring.ipynb #3612afc7

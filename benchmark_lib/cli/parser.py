@@ -13,7 +13,7 @@ from ..base.origins import own_version
 from ..records.metrics import METRICS
 
 # %% ../../nbs/cli/01_parser.ipynb #d6f3b41c
-_MODEL_HELP = "package.module:name, file.py:name (an instance or a factory), or an exported .pt2"
+_MODEL_HELP = "package.module:name, file.py:name (an instance or a factory), or an .onnx or .pt2 file"
 _EXIT_CODES = "exit codes: 0 success, 1 a check failed, 2 a usage error, 3 something could not be measured"
 
 
@@ -35,7 +35,7 @@ def _add_measuring(parser: ArgumentParser) -> None:
     lists: dict[str, Any] = {"action": "extend", "type": lambda text: text.split(","), "metavar": "A,B"}
     add("-m", "--metrics", **lists, help=f"any of {', '.join(METRICS)} (default: all)")
     add("-d", "--devices", "--device", **lists, help="such as cpu,cuda:1 (default: an accelerator, then the CPU)")
-    add("--backend", metavar="NAME", help="such as compile, cuda_graph or onnxruntime (default: eager)")
+    add("--backend", metavar="NAME", help="such as compile, onnxruntime, aot_inductor or openvino")
     add("--train", action="store_true", help="measure a training step")
     add("--generate", type=int, metavar="TOKENS", help="measure generating this many tokens")
     add("--batch-size", type=int, metavar="N", help="for throughput (default: the first input's leading dimension)")

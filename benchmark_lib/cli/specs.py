@@ -13,8 +13,6 @@ import math
 import os
 import re
 import sys
-import zipfile
-from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -27,6 +25,7 @@ from torch import Tensor
 from ..base.checks import check_choice
 from ..jobs.events import explain
 from ..model.inputs import Inputs
+from ..model.model_file import open_model_file
 from ..sensors.host_memory import free_bytes
 
 # %% ../../nbs/cli/00_specs.ipynb #f7648193
@@ -66,7 +65,7 @@ def parse_inputs(specs: list[str]) -> Inputs:
     return Inputs(*args, **kwargs)
 
 # %% ../../nbs/cli/00_specs.ipynb #8271d5f2
-_FORMS = "Name a model as package.module:name, as file.py:name, or as a .pt2 file from torch.export.save."
+_FORMS = "Name a model as package.module:name, as file.py:name, or as an .onnx or .pt2 file."
 _WEIGHT_FILES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 
@@ -93,17 +92,7 @@ def _is_factory(found: Any) -> bool:
     return True
 
 
-def _is_exported_program(path: str) -> bool:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return any(name.endswith(("archive_format", "exported_program.json")) for name in archive.namelist())
-    return False
-
-
 def _load(spec: str) -> tuple[object, object]:
-    if spec.endswith(".pt2"):
-        program = torch.export.load(spec)
-        args, kwargs = program.example_inputs or ((), {})
-        return program.module(), Inputs(*args, **kwargs)
     source, _, name = spec.rpartition(":")
     found = attrgetter(name)(_import(source))
     found = found() if _is_factory(found) else found
@@ -117,13 +106,14 @@ def load_model(spec: str) -> tuple[Any, object]:
             f"{spec} holds weights, such as a state_dict, and not the code that runs them. Write a function that "
             "builds the model and loads them, and pass file.py:function; or save the model with torch.export.save."
         )
-    source = spec if spec.endswith(".pt2") else spec.rpartition(":")[0]
+    if spec.lower().endswith((".pt2", ".onnx")):
+        model, example = open_model_file(spec)
+        return model, example if example.args or example.kwargs else None
+    source = spec.rpartition(":")[0]
     if not source or spec.endswith(":"):
         raise ValueError(f"Cannot read the model {spec!r}. {_FORMS}")
-    if source.endswith((".py", ".pt2")) and not Path(source).is_file():
+    if source.endswith(".py") and not Path(source).is_file():
         raise ValueError(f"There is no file {source}.")
-    if spec.endswith(".pt2") and not _is_exported_program(spec):
-        raise ValueError(f"{spec} is not a whole archive from torch.export.save. A state_dict will not do. {_FORMS}")
     try:
         model, sample = _load(spec)
     except (ImportError, AttributeError, SyntaxError) as error:

@@ -114,6 +114,9 @@ def search_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
 
 # %% ../../nbs/isolation/03_transport.ipynb #47f863bb
+_NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "ORT_DISABLE_TELEMETRY": "1"}  # each is read at import
+
+
 def pack(job: Job, folder: Path) -> None:
     "Write `job` into `folder`."
     with open_manifest(folder, job.destination()) as manifest, open(folder / "job", "wb") as file:
@@ -138,7 +141,7 @@ def pack(job: Job, folder: Path) -> None:
     (folder / "state").write_bytes(pickle.dumps(state))
     cpus = os.sched_getaffinity(0) if sys.platform == "linux" else None
     # Compiled kernels outlive the job's folder, so that the next job need not compile them again.
-    environ = {"TORCHINDUCTOR_CACHE_DIR": str(folder.parent / "kernels"), **os.environ}
+    environ = {"TORCHINDUCTOR_CACHE_DIR": str(folder.parent / "kernels"), **os.environ, **_NO_TELEMETRY}
     surroundings = Surroundings(search_path(), environ, os.getcwd(), sorted(libraries), job.accelerator(), cpus)
     (folder / "surroundings").write_bytes(pickle.dumps(surroundings))
 

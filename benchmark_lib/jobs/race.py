@@ -18,8 +18,8 @@ import numpy as np
 
 from ..base.stats import Timings, median_half_width
 from .session import Session
-from ..profilers.speed import Stopwatch
-from ..profilers.timing import Timer
+from ..profilers.speed import Stopwatch, speed_record
+from ..profilers.timing import Rotation, Timer
 from ..records.judgements import Speedup
 from ..records.metrics import SpeedRecord
 from ..records.record import Record
@@ -53,27 +53,38 @@ class Runner:
     samples_s: list[float] = field(default_factory=list)
     rounds_s: list[float] = field(default_factory=list)
 
-    def take_turn(self, most: float) -> None:
-        "Time a few calls."
+    def take_turn(self, most: float, same_calls: int | None = None) -> None:
+        "Time a few calls or, with many samples, the same ones as every other runner."
         with self.turn():
             if not self.rounds_s or self.rounds_s[-1] < _LONG_CALL_S:
-                replace(self.timer, listeners=(), between_rounds=lambda: None).exactly(1)
-            samples = self.timer.round(most, length_s=_TURN_S)
+                self._call_untimed()
+            samples = self.timer.exactly(same_calls) if same_calls else self.timer.round(most, length_s=_TURN_S)
         self.samples_s += samples
-        self.rounds_s.append(statistics.median(samples))
+        self.rounds_s.append(statistics.fmean(samples) if same_calls else statistics.median(samples))
 
+    def _call_untimed(self) -> None:
+        rotation = self.timer.call if isinstance(self.timer.call, Rotation) else None
+        if rotation:
+            rotation.position -= 1  # the sample before, so that none is passed over and none is timed twice running
+        replace(self.timer, listeners=(), between_rounds=lambda: None).exactly(1)
+        if rotation:
+            rotation.log.pop()
 
+# %% ../../nbs/jobs/06_race.ipynb #bd4034ee
 def race(runners: Sequence[Runner], tolerance: float, limit_s: float, rounds: int | None = None) -> list[Speedup]:
     "Each runner's speed-up over the first, once all are settled and precise, or time is up, or after `rounds`."
     clock, shuffler, order, next_check = runners[0].timer.clock, random.Random(), list(runners), _ROUNDS_TO_STOP
     started_s, baseline_s = clock(), runners[0].rounds_s
+    sizes = [len(runner.timer.call.order) for runner in runners if isinstance(runner.timer.call, Rotation)]
     while True:
+        fill = 1 if rounds or not baseline_s else min(math.ceil(_TURN_S / statistics.median(baseline_s[-9:])), 100)
         shuffler.shuffle(order)
         for runner in order:
-            runner.take_turn(most=1 if rounds else 100)
+            runner.take_turn(most=1 if rounds else 100, same_calls=fill if sizes else None)
         elapsed_s, done = clock() - started_s, len(baseline_s)
         must_stop = done >= rounds if rounds else done >= _LEAST_ROUNDS and elapsed_s >= limit_s
-        if must_stop or (not rounds and done >= next_check and elapsed_s >= _LEAST_S):
+        has_seen_all = len(runners[0].samples_s) >= max(sizes, default=0)
+        if must_stop or (not rounds and has_seen_all and done >= next_check and elapsed_s >= _LEAST_S):
             next_check = math.ceil(1.2 * done)  # each look is a chance to stop on a lucky interval
             speedups = [paired_speedup(baseline_s, runner.rounds_s, tolerance) for runner in runners]
             if must_stop or all(s.verdict != "inconclusive" and s.high / s.value < 1 + tolerance / 2 for s in speedups):
@@ -98,8 +109,8 @@ def race_sessions(sessions: Sequence[Session], tolerance: float) -> RaceRecord:
         watch.start()
     runners = [Runner(watch.timer, session.warm) for watch, session in zip(watches, sessions, strict=True)]
     speedups = race(runners, tolerance, effort.max_time, effort.steps)
-    for watch, runner in zip(watches, runners, strict=True):
+    for watch, session, runner in zip(watches, sessions, runners, strict=True):
         with runner.turn():
-            speed, step = watch.record(runner.samples_s), watch.step
-        speeds.append(replace(speed, notes=(*step.options.setup.workload.doubts(step.work, step.sample), *speed.notes)))
+            speed = speed_record(watch, runner.samples_s)
+        speeds.append(replace(speed, notes=(*session.subject.doubts(watch.step), *speed.notes)))
     return RaceRecord(speeds=tuple(speeds), speedups=tuple(speedups))

@@ -6,21 +6,36 @@
 __all__ = ['Subject']
 
 # %% ../../nbs/jobs/04_subject.ipynb #d5f79fb2
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
+from ..backends.base import Backend, Eager
 from ..core import ensure_device_supported
 from ..devices.device import CPU, Device
 from ..devices.environment import library_versions
 from .placement import home_device
 from ..model.inputs import Inputs, as_inputs, describe_inputs, map_inputs, trimmed
+from ..model.model_file import ModelFile, open_model_file
 from ..model.reach import name_of_model, reachable
-from ..options import Options
+from ..model.samples import Samples
+from ..options import BACKENDS, Options
+from ..profilers.step import Step
 from ..workloads.work import Forward
 
 # %% ../../nbs/jobs/04_subject.ipynb #998a9fd6
+def _runtime_for(file: ModelFile, backend: Backend) -> Backend:
+    suffix = file.path.suffix.lower()
+    able = [kind for kind in BACKENDS.values() if kind.reads == suffix]
+    if type(backend) is not Eager and backend.reads != suffix:
+        raise ValueError(
+            f"The {backend.name} backend cannot run {file.path.name}. Use {' or '.join(k.name for k in able)}."
+        )
+    return able[0]() if type(backend) is Eager else backend
+
+
 @dataclass(frozen=True)
 class Subject:
     "A model, its inputs, and how to measure them."
@@ -28,17 +43,40 @@ class Subject:
     model: Forward
     inputs: Inputs
     options: Options
+    data: Samples | None = None  # if there are many samples, of which `inputs` is the first
 
     @classmethod
     def of(cls, model: Any, sample: object, options: Options) -> "Subject":
         "Check what a user passed."
+        if isinstance(model, str | os.PathLike):
+            model, example = open_model_file(model)
+            sample = example if isinstance(sample, tuple) and not sample else sample
+        if isinstance(model, ModelFile):
+            options = options.updated(backend=_runtime_for(model, options.setup.backend))
         if type(model).__name__ == "ExportedProgram":
             raise TypeError("`model` is an ExportedProgram, which cannot be called. Pass `model.module()`.")
         if isinstance(model, type) and issubclass(model, nn.Module):
             raise TypeError(f"`model` is the class {model.__name__}. Pass an instance of it.")
         if not callable(model):
             raise TypeError(f"`model` must be an nn.Module or another callable, not a {type(model).__name__}.")
+        if isinstance(sample, Samples):
+            return cls(model, next(iter(sample)), options, sample)
         return cls(model, map_inputs(trimmed, as_inputs(sample)), options)
+
+    @property
+    def samples(self) -> list[Inputs]:
+        "Every sample."
+        return [*self.data] if self.data else [self.inputs]
+
+    def held(self) -> object:
+        "The model and every sample's arguments, for whatever follows references."
+        return self.model, [(sample.args, sample.kwargs) for sample in self.samples]
+
+    def doubts(self, step: Step) -> tuple[str, ...]:
+        "Notes that hold for every figure that comes from calling the model."
+        changes = dict.fromkeys(note for feed in step.feeds for note in feed.lasting_changes())
+        of_workload = self.options.setup.workload.doubts(step.work, step.sample)
+        return (*changes, *(self.data.notes if self.data else ()), *of_workload)
 
     def home(self) -> Device:
         "The device to measure on when none is named: the accelerator that the model is on, or else the CPU."
@@ -60,4 +98,8 @@ class Subject:
 
     def describe(self) -> dict[str, Any]:
         "The model's name, the inputs' shapes and the options, as plain data."
-        return {"model": name_of_model(self.model), "inputs": describe_inputs(self.inputs), **self.options.describe()}
+        return {
+            "model": name_of_model(self.model),
+            "inputs": repr(self.data) if self.data else describe_inputs(self.inputs),
+            **self.options.describe(),
+        }

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ..model.inputs import Inputs, map_inputs
 from ..model.outputs import agreement_of, outputs_of
-from ..profilers.step import Step
+from ..profilers.step import Step, survey
 from ..records.judgements import Agreement
 
 # %% ../../nbs/jobs/03_verification.ipynb #08b6e73c
@@ -22,7 +22,9 @@ def rehearsing(step: Step, precision: str | None) -> Step:
 
 def _against_eager(step: Step, other: Step, sample: Callable[[], Inputs | None] = lambda: None) -> Agreement:
     reference = outputs_of(rehearsing(step.eager(), None).call(sample()))
-    found = outputs_of(other.call(sample()), other.work.precision)
+    found = outputs_of(
+        other.call(sample()), other.work.precision or (step.options.setup.backend.rounds_to if other.prepared else None)
+    )
     return agreement_of(reference, found, step.options.setup.rtol, step.options.setup.atol)
 
 
@@ -37,10 +39,12 @@ def _worst_agreement(step: Step) -> Agreement:
     return _against_eager(step, fast, another) if agreement.agrees and step.options.setup.backend.replays else agreement
 
 
-def verify(step: Step) -> tuple[bool | None, list[str]]:
-    "Whether `step` matches eager at full precision, if that can be told, with a note unless it does."
+def verify(whole: Step) -> tuple[bool | None, list[str]]:
+    "Whether a step matches eager at full precision, if that can be told, with a note unless it does."
     try:
-        agreement = _worst_agreement(step)
+        for step in survey(whole, limit_s=0):  # a backend may be right for one shape and wrong for the next
+            if not (agreement := _worst_agreement(step)).agrees:
+                break
         itself = agreement if agreement.agrees else _against_eager(step, rehearsing(step.eager(), None))
     except RuntimeError as error:
         if not step.work.precision:
@@ -50,4 +54,7 @@ def verify(step: Step) -> tuple[bool | None, list[str]]:
     if not itself.agrees:
         return None, [f"The output was not checked against eager. {itself.reason or 'It varies by itself.'}"]
     detail = agreement.reason or f"The largest error is {agreement.max_abs_error:.3g}."
+    detail += f" That is on sample {step.feed.index}." * (len(whole.feeds) > 1)
+    if not agreement.agrees and agreement.status == "ok" and (lowered := step.options.setup.backend.rounds_to):
+        return None, [f"Rounding to {lowered} changes the output. {detail} Judge it by a `score`."]
     return agreement.agrees, [f"The output does not match eager at full precision. {detail}"] * (not agreement.agrees)

@@ -6,8 +6,12 @@
 __all__ = ['is_plain', 'bits_of', 'refill', 'Feed']
 
 # %% ../../nbs/model/05_feeding.ipynb #86b76cb5
+import inspect
+import io
+import pickle
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -18,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.origins import is_user_module
-from .inputs import Inputs, names_to_copy
+from .inputs import Inputs, describe_inputs, names_to_copy
 from .private.names import write_count
 
 # %% ../../nbs/model/05_feeding.ipynb #969ed781
@@ -54,8 +58,9 @@ def _keep_tensor(tensor: Tensor) -> _Kept:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             if is_plain(tensor):
                 tensor.data = view
-            if not is_plain(tensor) or 0 not in view.stride():  # an expanded tensor cannot be written
-                view.copy_(backup)
+            # An expanded tensor can be written only through one element of each repeated dimension.
+            once = tuple(slice(None if stride else 1) for stride in view.stride()) if is_plain(tensor) else ()
+            view[once].copy_(backup[once]) if once else view.copy_(backup)
 
     return _Kept(
         partial(_written_since, tensor, writes),
@@ -81,33 +86,73 @@ def _keep(value: Any) -> _Kept | None:
     if isinstance(value, list | dict | set | deque | bytearray):
         members, contents = _members(value), dict(value) if isinstance(value, dict) else [*value]
         return _Kept(lambda: [*map(id, _members(value))] != [*map(id, members)], bool, partial(refill, value, contents))
+    if isinstance(value, io.IOBase) and not value.closed and value.seekable():
+        position = value.tell()
+        return _Kept(
+            lambda: value.closed or value.tell() != position, bool, lambda: value.closed or value.seek(position)
+        )
+    if slots := _slots(value) if _is_data(value) else {}:
+
+        def put_back() -> None:
+            for name, held in slots.items():
+                object.__setattr__(value, name, held)
+
+        return _Kept(lambda: [*map(id, _slots(value).values())] != [*map(id, slots.values())], bool, put_back)
     return None
+
+# %% ../../nbs/model/05_feeding.ipynb #3165bed0
+def _slots(value: Any) -> dict[str, Any]:
+    names = [
+        name for cls in type(value).__mro__ for name, slot in vars(cls).items() if inspect.ismemberdescriptor(slot)
+    ]
+    return {name: getattr(value, name) for name in names if name[:2] != "__" and hasattr(value, name)}
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, Tensor | nn.Module | ModuleType | type | Iterator) or inspect.isroutine(value):
+        return False
+    origin = type(value).__module__
+    return is_user_module(origin) or origin in ("argparse", "types", "collections") or bool(names_to_copy(value))
 
 
 def _parts(value: Any, seen: dict[int, Any]) -> Iterable[Any]:
-    "`value` and all the data in it. A library's object that holds no tensor, such as a logger, is not data."
-    if id(value) not in seen and not isinstance(value, str | int | float | None):
+    "`value` and all the data in it."
+    if id(value) not in seen and not isinstance(value, str | bytes | int | float | None):
         seen[id(value)] = value
-        if isinstance(value, list | tuple | dict | set | deque):
-            for member in _members(value):
-                _parts(member, seen)
-        elif not (callable(value) or isinstance(value, Tensor | ModuleType)):
-            origin = type(value).__module__
-            if is_user_module(origin) or origin in ("argparse", "types", "collections") or names_to_copy(value):
-                attributes = getattr(value, "__dict__", None) or [getattr(value, name) for name in names_to_copy(value)]
-                _parts(attributes, seen)
+        is_container = isinstance(value, list | tuple | dict | set | deque)
+        for member in _members(value) if is_container else ():
+            _parts(member, seen)
+        for member in (getattr(value, "__dict__", None), *_slots(value).values()) if _is_data(value) else ():
+            _parts(member, seen)
     return seen.values()
+
+
+def _is_opaque(value: Any) -> bool:
+    known = isinstance(
+        value, Tensor | np.ndarray | list | tuple | dict | set | deque | bytearray | io.IOBase | torch.Generator
+    )
+    return not (known or callable(value) or _is_data(value))
+
+
+def _picture(value: Any) -> object:
+    with suppress(Exception):
+        return hash(pickle.dumps(value))
+    return object() if isinstance(value, Iterator) else None  # the first equals nothing
 
 # %% ../../nbs/model/05_feeding.ipynb #9416ee1c
 class Feed:
     "A sample, which can be put back as it was when the feed was made."
 
-    def __init__(self, sample: Inputs) -> None:
+    def __init__(self, sample: Inputs, index: int = 0, on_use: Callable[[int], object] = bool) -> None:
+        self.index, self.on_use, self.shape = index, on_use, describe_inputs(sample)
         self.sample, self.edited, self.untouched = sample, list[_Kept](), list[Callable[[], bool]]()
-        self.watched = [*filter(None, map(_keep, _parts((sample.args, *sample.kwargs.values()), {})))]
+        parts = [*_parts((sample.args, *sample.kwargs.values()), {})]
+        self.watched = [*filter(None, map(_keep, parts))]
+        self.opaque = [(part, _picture(part)) for part in parts if _is_opaque(part)]
 
     def reset(self) -> None:
         "Undo what the last call did to the sample."
+        self.on_use(self.index)  # a call on it comes next, and an error should name it
         changed = {part for part in self.watched if part.was_written() or part.differs()}
         self.edited += [part for part in self.watched if part in changed]
         self.watched = [part for part in self.watched if part not in changed]
@@ -119,6 +164,15 @@ class Feed:
         self.reset()
         self.untouched, self.watched = self.untouched + [part.was_written for part in self.watched], []
         return bool(self.edited)
+
+    def lasting_changes(self) -> list[str]:
+        "A note for each kind of thing in the sample that calls have changed, and that cannot be put back."
+        kinds = {type(part).__name__ for part, picture in self.opaque if _picture(part) != picture}
+        advice = "Later calls ran on other data. Pass plain data, or make it inside the model."
+        return [
+            f"The model changes or uses up a {kind} in its sample, which cannot be put back. {advice}"
+            for kind in sorted(kinds)
+        ]
 
     def doubts(self) -> list[str]:
         "Notes on what the calls did to the sample."

@@ -4,16 +4,17 @@
 
 # %% auto #0
 __all__ = ['names_to_copy', 'map_tensors', 'tensors_in', 'copy_to', 'trimmed', 'describe_tensor', 'Inputs', 'as_inputs',
-           'map_inputs', 'describe_inputs', 'find_batch_size', 'batch_size_is_doubtful']
+           'map_inputs', 'form_of', 'describe_inputs', 'find_batch_size', 'batch_size_is_doubtful']
 
 # %% ../../nbs/model/01_inputs.ipynb #31a85e58
 import copy
 import dataclasses
 import itertools
 import operator
+import re
 from collections import UserDict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -138,6 +139,12 @@ def map_inputs(change: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
     "`inputs` with `change` applied to each tensor."
     args, kwargs = map_tensors(change, (inputs.args, inputs.kwargs))
     return Inputs(*args, **kwargs)
+
+
+def form_of(inputs: Inputs) -> str:
+    "All about the arguments but their tensors' sizes and values, which is what an exported graph has fixed."
+    outline = map_inputs(lambda tensor: cast(Tensor, f"{tensor.dtype} x{tensor.dim()}"), inputs)
+    return re.sub(r" at 0x\w+", "", repr((outline.args, outline.kwargs)))
 
 
 def describe_inputs(inputs: Inputs) -> str:

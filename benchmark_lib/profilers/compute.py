@@ -8,10 +8,11 @@ __all__ = ['REGISTERED_MACS', 'register_macs', 'MacCounter', 'count_macs', 'Comp
 # %% ../../nbs/profilers/08_compute.ipynb #b00e4954
 import inspect
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..base.units import format_count
 from ..devices.settings import changed_settings
+from ..model.feeding import Feed
 from ..model.inputs import map_tensors, tensors_in
+from ..model.model_file import ModelFile
 from ..model.private.names import declared_op_name
 from ..model.private.torchscript import graph_nodes, is_script
 from ..model.reach import reachable
@@ -28,7 +31,7 @@ from .coverage import coverage_of
 from .formulas import Args, formula_for
 from .free_ops import is_free, op_name
 from .meta_values import MetaValues
-from .step import Metric, Step
+from .step import Metric, Step, survey, survey_doubts
 from .watching import OpWatcher
 from ..records.metrics import ComputeRecord
 
@@ -138,6 +141,8 @@ def count_macs(step: Step, counter: MacCounter) -> tuple[ComputeRecord, object]:
     uncounted, notes = tuple(sorted(counter.uncounted | _undispatched_ops(step.model))), []
     if uncounted:
         notes.append(f"A lower bound: there is no formula for {', '.join(uncounted)}. Add one with `register_macs`.")
+    if not counter.ops_seen:
+        notes.append("The model ran no torch op, and work done outside torch is not counted.")
     if counter.elementwise > counter.macs:
         notes.append(
             f"The model also multiplies {format_count(counter.elementwise)} pairs of numbers elementwise, which MACs "
@@ -148,6 +153,26 @@ def count_macs(step: Step, counter: MacCounter) -> tuple[ComputeRecord, object]:
     figures: dict[str, Any] = {"macs": counter.macs, "flops": 2 * counter.macs, "by_op": counter.by_op}
     return ComputeRecord(**figures, uncounted=uncounted, notes=tuple(notes)), output
 
+# %% ../../nbs/profilers/08_compute.ipynb #e9f53fb9
+def _mean_count(step: Step, counts: list[tuple[Feed, ComputeRecord]]) -> ComputeRecord:
+    in_data, counted = Counter(feed.shape for feed in step.feeds), Counter(feed.shape for feed, _ in counts)
+    by_op: dict[str, Fraction] = defaultdict(Fraction)
+    for feed, record in counts:
+        for op, macs in record.by_op.items():
+            by_op[op] += Fraction(macs * in_data[feed.shape], counted[feed.shape] * len(step.feeds))
+    total = sum(by_op.values(), Fraction())
+    mean = int(total) if total.denominator == 1 else float(total)
+    notes = {
+        re.sub(r"[\d.]+( [kMGT])?", "", note): note for _, record in counts for note in record.notes
+    }  # one of each
+    return ComputeRecord(
+        macs=mean,
+        flops=2 * mean,
+        by_op={op: round(macs) for op, macs in by_op.items()},
+        uncounted=tuple(sorted({op for _, record in counts for op in record.uncounted})),
+        notes=(*notes.values(), *survey_doubts(step, len(counts))),
+    )
+
 
 class Compute(Metric):
     "The MACs of one step."
@@ -155,10 +180,10 @@ class Compute(Metric):
     name, record, on_device, needs = "compute", ComputeRecord, False, "eager"
 
     def measure(self, step: Step) -> ComputeRecord:
-        record, found = count_macs(step, counter := MacCounter())[0], coverage_of(step.eager())
+        if isinstance(step.model, ModelFile):
+            return ComputeRecord(reason="MACs are counted from torch's ops, and this file runs none.")
+        counts = [(one.feed, count_macs(one, MacCounter())[0]) for one in survey(step)]
+        record, found = _mean_count(step, counts), coverage_of(step.eager())
         notes = [f"{found.outside} That work is not counted."] * bool(found.outside) + [found.free] * bool(found.free)
         uncounted = ("work outside torch",) * found.takes_data_from_outside
-        notes += ["The model ran no torch op, and work done outside torch is not counted."] * (
-            not counter.ops_seen and not found.outside
-        )
         return replace(record, uncounted=record.uncounted + uncounted, notes=(*record.notes, *notes))

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch.overrides import TorchFunctionMode
 
 from ..model.reach import reachable
 from .formulas import formula_for
@@ -21,16 +22,31 @@ from .step import Step
 from .watching import OpWatcher
 
 # %% ../../nbs/profilers/07_coverage.ipynb #329ac66a
+_WAYS_OUT = ("numpy", "__array__", "__dlpack__", "tolist")
+
+
+class _Crossings(TorchFunctionMode):
+    seen = False
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self.seen |= getattr(function, "__name__", "") in _WAYS_OUT
+        return function(*args, **(kwargs or {}))
+
+
 class _OpTimer(OpWatcher):
     def __init__(self, step: Step) -> None:
         super().__init__()
-        self.ops, self.handling_s, self.times_s, self.saw_foreign = 0, 0.0, defaultdict[str, float](float), False
+        self.ops, self.handling_s, self.times_s, self.crosses = 0, 0.0, defaultdict[str, float](float), False
         step.feed.reset()
         call = step.work.bind(step.sample)
-        with self.watching():
-            started_s, output, ended_s = time.perf_counter(), call(), time.perf_counter()
-        self.gaps_s = ended_s - started_s - self.handling_s
-        self.saw_foreign |= any(isinstance(part, np.ndarray) for part in reachable(output))
+        with self.watching(), _Crossings() as crossings:
+            started_s, _, ended_s = time.perf_counter(), call(), time.perf_counter()
+        self.gaps_s, self.inside_s = ended_s - started_s - self.handling_s, sum(self.times_s.values())
+        self.crosses |= crossings.seen or any(
+            isinstance(x, np.ndarray) for x in reachable((step.sample.args, step.sample.kwargs))
+        )
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         started_s, output, ended_s = time.perf_counter(), op(*args, **(kwargs or {})), time.perf_counter()
@@ -38,12 +54,14 @@ class _OpTimer(OpWatcher):
         self.times_s[name if formula_for(name) is None and is_free(op) else ""] += ended_s - started_s
         self.ops += 1
         # A tensor over another library's memory, as from `torch.from_numpy`, cannot be resized.
-        self.saw_foreign |= name == "aten::lift_fresh" and not output.untyped_storage().resizable()
+        self.crosses |= name == "aten::lift_fresh" and not output.untyped_storage().resizable()
         self.handling_s += time.perf_counter() - started_s
         return output
 
 # %% ../../nbs/profilers/07_coverage.ipynb #50194417
-_WATCHING_S, _LEAST_S = 1e-4, 1e-3
+_WATCHING_S, _PYTHON_S = 1e-4, 1e-5  # for each op
+_LEAST_S, _LEAST_UNWATCHED_S = 1e-3, 1e-5
+_OUTSIDE = "Most of a call's time is spent outside torch's ops, as in NumPy, another runtime or a wait."
 
 
 @dataclass(frozen=True)
@@ -55,15 +73,17 @@ class Coverage:
     free: str = ""
 
 
-def _judge(timer: _OpTimer, on_host: bool) -> Coverage:
-    inside_s, counted_s = sum(timer.times_s.values()), timer.times_s.pop("", 0.0)
-    is_foreign = timer.saw_foreign and timer.gaps_s > inside_s
-    is_slow = timer.gaps_s - _WATCHING_S * timer.ops > max(inside_s, _LEAST_S)
-    if is_foreign or (is_slow and (on_host or not timer.ops)):  # a device may be busy during the gaps
-        return Coverage(
-            "Most of a call's time is spent outside torch's ops, as in NumPy, another runtime or a wait.", is_foreign
-        )
-    if on_host and inside_s - counted_s - _WATCHING_S * timer.ops > max(counted_s, _LEAST_S):
+def _judge(step: Step) -> Coverage:
+    timer, on_host = _OpTimer(step), step.device.type == "cpu"
+    if timer.crosses and on_host and timer.gaps_s > timer.inside_s:
+        outside_s = min(step.timer().round(most=5)) - timer.inside_s - _PYTHON_S * timer.ops
+        if outside_s > max(timer.inside_s, _LEAST_UNWATCHED_S):
+            return Coverage(_OUTSIDE, takes_data_from_outside=True)
+    is_slow = timer.gaps_s - _WATCHING_S * timer.ops > max(timer.inside_s, _LEAST_S)
+    if is_slow and (on_host or not timer.ops):  # a device may be busy during the gaps
+        return Coverage(_OUTSIDE)
+    counted_s = timer.times_s.pop("", 0.0)
+    if on_host and timer.inside_s - counted_s - _WATCHING_S * timer.ops > max(counted_s, _LEAST_S):
         costly = max(timer.times_s, key=timer.times_s.__getitem__)
         return Coverage(free=f"Most of a call's time goes to ops that have no MACs, chiefly {costly}.")
     return Coverage()
@@ -71,9 +91,9 @@ def _judge(timer: _OpTimer, on_host: bool) -> Coverage:
 
 def coverage_of(step: Step) -> Coverage:
     "What most of a call's time goes to, if that is not counted."
-    found = Coverage()
+    found, step = Coverage(), step.each()[0]
     with suppress(RuntimeError):  # a model that cannot be watched has failed to be counted already
         for _ in range(0 if step.device.type == "meta" else 2):
-            if (found := _judge(_OpTimer(step), step.device.type == "cpu")) == Coverage():
+            if (found := _judge(step)) == Coverage():
                 break
     return found

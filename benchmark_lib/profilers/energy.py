@@ -144,5 +144,7 @@ class Energy(Metric):
 
     def measure(self, step: Step) -> EnergyRecord:
         record = _card_energy(step) if step.work.place.is_accelerator else _host_energy(step)
-        resets = ("The energy includes putting the sample back after each call.",) * bool(step.feed.edited)
+        resets = ("The energy includes putting the sample back after each call.",) * any(
+            feed.edited for feed in step.feeds
+        )
         return with_workload(step, replace(record, notes=record.notes + resets))

@@ -21,6 +21,7 @@ from ..model.private.names import is_compiled
 from ..model.private.torchscript import is_script
 from ..model.probe import Probe
 from ..model.reach import name_of_model
+from ..model.samples import input_elements
 from ..model.storages import stored_bytes
 from ..model.weights import weights_of
 from .compute import MacCounter, count_macs
@@ -190,6 +191,11 @@ class Layers(Metric):
     name, record = "layers", LayerProfile
 
     def measure(self, step: Step) -> LayerProfile:
+        by_size = sorted(step.each(), key=lambda one: input_elements(one.sample))
+        step = by_size[len(by_size) // 2]
+        typical = [f"This is sample {step.feed.index} ({step.feed.shape}), the one of median size."] * (
+            len(by_size) > 1
+        )
         if step.options.setup.steady_malloc and step.owns_process:
             steady_malloc()
         with compiler_off():
@@ -204,5 +210,5 @@ class Layers(Metric):
             latency_ms=latency_ms,
             layers=tuple(_rows(step.model, census, times_ms)),
             spans=_spans(calls[len(calls) // 2]),
-            notes=(*notes, *_doubts(step, Probe(step.model, ()), times_ms.total(), latency_ms)),
+            notes=(*typical, *notes, *_doubts(step, Probe(step.model, ()), times_ms.total(), latency_ms)),
         )

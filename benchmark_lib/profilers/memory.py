@@ -20,10 +20,12 @@ from torch import Tensor
 
 from ..base.units import MIB, format_bytes
 from ..model.private.names import ops_unrecorded
+from ..model.reach import reachable_tensors
+from ..model.samples import input_elements
 from ..model.storages import stored_bytes
 from ..model.weights import weights_of
 from .coverage import coverage_of
-from .step import Metric, Step, resident_tensors, with_workload
+from .step import Metric, Step, resident_tensors, survey, survey_doubts, with_workload
 from ..records.metrics import MemoryRecord
 from ..sensors.graphs import watching_replays
 from ..sensors.host_memory import live_bytes, peak_resident_bytes
@@ -184,6 +186,20 @@ def _memory_of(step: Step) -> MemoryRecord:
         notes=tuple(_leak_doubts(growth_bytes, process_growth_bytes, not step.work.place.is_accelerator)),
     )
 
+# %% ../../nbs/profilers/10_memory.ipynb #8179d442
+def _worst_sample(step: Step) -> tuple[Step, tuple[str, ...]]:
+    if len(step.feeds) == 1 or _blind_spot(step):
+        largest = max(step.each(), key=lambda one: input_elements(one.sample))
+        if len(step.feeds) > 1:
+            largest.call()  # which shows whether the model changes it
+        return largest, ()
+    peaks = []
+    for one in survey(step):
+        one.call()
+        own_bytes = _bytes_here(one, reachable_tensors((one.sample.args, one.sample.kwargs)))
+        peaks.append((_usage(one, calls=1)[0].peak_bytes + own_bytes, one))
+    return max(peaks, key=lambda pair: pair[0])[1], survey_doubts(step, len(peaks))
+
 
 class Memory(Metric):
     "The peak, and what each call keeps."
@@ -191,7 +207,10 @@ class Memory(Metric):
     name, record = "memory", MemoryRecord
 
     def measure(self, step: Step) -> MemoryRecord:
-        record = with_workload(step, _memory_of(step))
-        outside = "" if record.reason else coverage_of(step).outside
+        worst, doubts = _worst_sample(step)
+        record = with_workload(worst, _memory_of(worst))
+        growth_mib = step.prepared.process_peak_growth_bytes / MIB if step.prepared else nan
+        record = replace(record, process_peak_growth_mib=growth_mib, notes=record.notes + doubts)
+        outside = "" if record.reason else coverage_of(worst).outside
         note = f"{outside} The peak leaves out any memory used there; `process_mib` has it."
         return replace(record, notes=(*record.notes, *[note] * bool(outside)))

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ..model.inputs import describe_tensor
+from ..model.model_file import FILE_BYTES, ModelFile, size_of_file
 from ..model.private.torchscript import is_frozen, is_script
 from ..model.reach import name_of_model, reachable, reachable_tensors, root_modules
 from ..model.storages import bytes_by_dtype, data_key, stored_bytes
@@ -36,6 +37,8 @@ class _ByteCounter(io.RawIOBase):
 
 
 def _saved_bytes(part: Any) -> int:
+    if file_bytes := vars(part).get(FILE_BYTES) if isinstance(part, nn.Module) else None:
+        return int(file_bytes)
     if is_script(part):
         with tempfile.TemporaryDirectory() as directory:
             path = Path(directory, "model.pt")
@@ -131,4 +134,4 @@ class Size(Metric):
     name, record, on_device, needs = "size", SizeRecord, False, "model"
 
     def measure(self, step: Step) -> SizeRecord:
-        return profile_size(step.model)
+        return size_of_file(step.model) if isinstance(step.model, ModelFile) else profile_size(step.model)

@@ -48,7 +48,7 @@ class ComparisonData:
             if agreement := self.agreement.get(name):
                 row |= {"agrees": agreement.agrees, **agreement.figures()}
             if name in self.scores:
-                row["score"] = self.scores[name].value
+                row |= {f"score_{key}".removesuffix("_value"): v for key, v in self.scores[name].figures().items()}
         return rows
 
     def _tables(self) -> dict[str, Entries]:
@@ -58,6 +58,8 @@ class ComparisonData:
             tables[name] |= {
                 key: Entry(row[key], Figure(key.replace("_", " ").capitalize(), "", "higher")) for key in gains
             }
+            drops = entries_of(self.scores[name], "score") if "score_drop" in row else {}
+            tables[name] |= {key: entry for key, entry in drops.items() if key in row}
             tables[name] |= entries_of(self.agreement[name]) if name in self.agreement else {}
         return tables
 

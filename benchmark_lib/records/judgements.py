@@ -6,7 +6,7 @@
 __all__ = ['Speedup', 'Agreement', 'ScoreRecord']
 
 # %% ../../nbs/records/02_judgements.ipynb #f20118c7
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import nan
 from typing import Literal
 
@@ -32,6 +32,7 @@ class Agreement(Record):
     relative_error: float = figure("Relative error")  # the norm of the difference over that of the baseline
     cosine: float = figure("Cosine", better="higher")
     argmax_match: float = figure("Same argmax", "share", "higher")  # over the last dimension of the first output
+    worst_sample: int | None = None  # its index, if there were several
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,3 +40,7 @@ class ScoreRecord(Record):
     "What the user's `score` function gave."
 
     value: float = figure("Score", better="higher")
+    drop: float = figure("Score drop", optional=True)  # the baseline's minus this one's, from scores for each example
+    drop_low: float = figure("Score drop, at least", optional=True)  # a paired 95% interval
+    drop_high: float = figure("Score drop, at most", optional=True)
+    per_example: tuple[float, ...] = field(default=(), repr=False)

@@ -6,11 +6,12 @@
 __all__ = ['BenchmarkResult']
 
 # %% ../../nbs/results/01_result.ipynb #76cbe12d
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from ..base.report import Report
 from ..files.format import encode_result
+from ..records.metrics import ShapeTiming
 from ..records.result import ResultData
 from .exportable import Exportable, frame_of
 from ..views.summaries import summarize_result
@@ -35,8 +36,16 @@ class BenchmarkResult(ResultData, Exportable):
         ]
         return frame_of(rows, ["name", "metric", "device", "figure", "value", "status", "reason", "notes"])
 
+    def by_shape(self) -> "pd.DataFrame":
+        "A row for each device and each shape of input that was timed there, from the smallest."
+        rows = []
+        for device, speed in ((device, speed) for device, speed in self.speed.items() if speed.status == "ok"):
+            whole = ShapeTiming(shape=self.setup.get("inputs", ""), calls=speed.calls, p50_ms=speed.p50_ms)
+            rows += [{"device": device, **asdict(timing)} for timing in speed.shapes or [whole]]
+        return frame_of(rows, ["device", *(spec.name for spec in fields(ShapeTiming))])
+
     def plot(self) -> "Figure":
-        "For each device, how the calls were spread and what the peak memory is made of."
+        "For each device, how the calls were spread, how they vary with the input, and what the peak memory is made of."
         from benchmark_lib.views.result_plot import plot_result
 
         return plot_result(self)

@@ -12,7 +12,7 @@ from typing import Any
 from ..base.report import Remark, Report, Table
 from ..base.units import format_share, significant
 from ..records.groups import ComparisonData
-from ..records.judgements import Agreement, Speedup
+from ..records.judgements import Agreement, ScoreRecord, Speedup
 from ..records.record import remarks_on
 from ..records.result import side_by_side
 from .rows import figure_rows
@@ -40,6 +40,15 @@ def _agreement_rows(others: list[Agreement]) -> list[list[str]]:
     ]
 
 
+def _score_rows(scores: list[ScoreRecord]) -> list[list[str]]:
+    rows = [["Score", *(f"{s.value:.4g}" if s.status == "ok" else s.status for s in scores)]] if scores else []
+    if any(isfinite(score.drop) for score in scores[1:]):
+        known = [score if isfinite(score.drop) else None for score in scores[1:]]
+        rows.append(["  drop", "baseline", *(f"{s.drop:.3g}" if s else "n/a" for s in known)])
+        rows.append(["  95% interval", "", *(f"{s.drop_low:.2g} to {s.drop_high:.2g}" if s else "" for s in known)])
+    return rows
+
+# %% ../../nbs/views/04_comparison_table.ipynb #a7797b91
 def summarize_comparison(comparison: ComparisonData) -> Report:
     "The report of a comparison."
     names, results = list(comparison.results), list(comparison.results.values())
@@ -51,10 +60,7 @@ def summarize_comparison(comparison: ComparisonData) -> Report:
     rows = rows_on(None)
     if len(names) > 1 and comparison.agreement:
         rows += _agreement_rows([comparison.agreement[name] for name in names[1:]])
-    if comparison.scores:
-        rows.append(
-            ["Score", *(f"{s.value:.4g}" if s.status == "ok" else s.status for s in comparison.scores.values())]
-        )
+    rows += _score_rows([*comparison.scores.values()])
     tables = []
     for device in comparison.devices:
         speedups = [comparison.speedups.get(name, {}).get(device) for name in names]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from ..base.units import MIB, format_mib, format_ms
+from ..base.units import MIB, format_count, format_mib, format_ms
 from ..records.metrics import MemoryRecord, SpeedRecord
 from ..records.result import ResultData
 from .canvas import COLOURS, GREY, Canvas, label
@@ -30,6 +30,18 @@ def _draw_latency(axes: Any, device: str, speed: SpeedRecord) -> None:
     axes.legend(framealpha=0.9, edgecolor="white")
 
 
+def _draw_shapes(axes: Any, device: str, speed: SpeedRecord) -> None:
+    sizes, medians_ms, longest_ms = (
+        [getattr(one, name) for one in speed.shapes] for name in ("elements", "p50_ms", "max_ms")
+    )
+    axes.plot(sizes, medians_ms, "o", color=COLOURS[0], markersize=4, label="median of a shape")
+    axes.plot(sizes, longest_ms, "_", color=GREY, label="its slowest call")
+    axes.yaxis.set(major_locator=MaxNLocator(5), major_formatter=lambda ms, _: format_ms(ms))
+    axes.xaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=lambda count, _: format_count(count))
+    axes.set(title=f"Latency by input size on {device}", xlabel="Numbers in the input", ylim=(0, None))
+    axes.legend(framealpha=0.9, edgecolor="white")
+
+
 def _draw_parts(axes: Any, title: str, parts_mib: dict[str, float]) -> None:
     parts_mib = {name: mib for name, mib in parts_mib.items() if mib > 1e-9}
     bars = axes.barh(list(parts_mib), list(parts_mib.values()), color=COLOURS[1], height=0.6)
@@ -43,12 +55,17 @@ def _draw_memory(axes: Any, device: str, memory: MemoryRecord) -> None:
     parts = {"Weights": memory.weights_mib, "Gradients": memory.gradients_mib, "Optimizer state": memory.optimizer_mib}
     parts["Activations"] = memory.activations_mib
     parts["Inputs and other"] = memory.peak_mib - float(np.nansum(list(parts.values())))
+    if np.isnan(memory.peak_mib):  # a runtime hides it
+        parts = {"Growth of its peak": memory.process_peak_growth_mib, "Whole process": memory.process_mib}
+        return _draw_parts(axes, "Memory of the process", parts)
     _draw_parts(axes, f"Peak memory on {device}: {format_mib(memory.peak_mib)}", parts)
 
-
+# %% ../../nbs/views/06_result_plot.ipynb #c3c54870
 def plot_result(result: ResultData) -> Canvas:
     "A row for each device or, without speed and memory, the stored bytes by dtype."
     kinds: list[Any] = [(result.speed, _draw_latency, "Latency"), (result.memory, _draw_memory, "Memory")]
+    if any(len(speed.shapes) > 1 for speed in result.speed.values()):
+        kinds.insert(1, (result.speed, _draw_shapes, "Latency by input size"))
     kinds = [kind for kind in kinds if kind[0]]
     if not kinds and not result.size:
         raise ValueError("There is nothing to plot. Measure speed, memory or size.")

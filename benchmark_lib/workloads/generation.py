@@ -63,7 +63,7 @@ def _keywords(model: Any, sample: Inputs, new_tokens: int) -> dict[str, Any]:
 class _GenerationWork(Work):
     new_tokens: int
     phases: Phases
-    cache_bytes: list[float] = field(default_factory=list)  # known after the first call
+    latest: dict[str, float] = field(default_factory=dict)  # what the latest untimed call held and returned
 
     @property
     def replaceable(self) -> Forward:
@@ -94,21 +94,26 @@ class _GenerationWork(Work):
             if tokens != self.new_tokens:
                 raise BenchmarkError(f"`generate` made {tokens} tokens where {self.new_tokens} were asked for.")
             parts = output if isinstance(output, Mapping) else {}
-            if not self.cache_bytes:
+            if self.phases.marked_calls is None:  # never in a call that is timed
                 caches = [parts.get(name) for name in ("cache", "past_key_values", "cache_params")]
-                self.cache_bytes.append(stored_bytes(reachable_tensors(caches)) or nan)
+                self.latest["cache_bytes"] = stored_bytes(reachable_tensors(caches)) or nan
+                self.latest["tokens"] = self.new_tokens * keywords["num_return_sequences"]  # for each prompt
             return parts.get("sequences", getattr(output, "sequences", output))[..., -self.new_tokens :]
 
         return generate
 
-    def figures_for(self, record: Record, batch_size: int) -> dict[str, Any]:
+    def figures_for(self, record: Record, batch_size: float) -> dict[str, Any]:
         if isinstance(record, SpeedRecord):
             first_ms, rest_ms = self.phases.medians_ms()
             later_ms = rest_ms / (self.new_tokens - 1) if self.new_tokens > 1 else nan
-            return {"ttft_ms": first_ms, "tpot_ms": later_ms, "tokens_per_s": record.samples_per_s * self.new_tokens}
+            return {
+                "ttft_ms": first_ms,
+                "tpot_ms": later_ms,
+                "tokens_per_s": record.samples_per_s * self.latest["tokens"],
+            }
         if isinstance(record, EnergyRecord):
-            return {"joules_per_token": record.joules / (batch_size * self.new_tokens)}
-        return {"kv_cache_mib": self.cache_bytes[0] / MIB} if isinstance(record, MemoryRecord) else {}
+            return {"joules_per_token": record.joules / (batch_size * self.latest["tokens"])}
+        return {"kv_cache_mib": self.latest["cache_bytes"] / MIB} if isinstance(record, MemoryRecord) else {}
 
 # %% ../../nbs/workloads/04_generation.ipynb #000e5bae
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ class _TrainingWork(Work):
     def held(self) -> object:
         return self.model, self.optimizer.state, self.targets, self.loss
 
-    def figures_for(self, record: Record, batch_size: int) -> dict[str, Any]:
+    def figures_for(self, record: Record, batch_size: float) -> dict[str, Any]:
         if isinstance(record, MemoryRecord):
             state = [t for t in reachable_tensors(self.optimizer.state) if t.device == self.place.torch_device]
             gradients_mib = self.gradient_bytes[0] / MIB  # a part of the peak in their own right

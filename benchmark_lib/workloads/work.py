@@ -69,7 +69,7 @@ class Work:
         "Whatever stays alive between calls, apart from the sample."
         return self.model
 
-    def figures_for(self, record: Record, batch_size: int) -> dict[str, Any]:
+    def figures_for(self, record: Record, batch_size: float) -> dict[str, Any]:
         "What this kind of step adds to a record, or changes in it."
         return {}
 
@@ -95,6 +95,10 @@ class Listener(ABC):
 
     def look(self) -> None:  # noqa: B027 (few listeners care)
         "Called after the preparation and after the warm-up, before any other model has run."
+
+    def figures(self) -> dict[str, Any]:
+        "What it adds to the speed record."
+        return {}
 
     def doubts(self) -> list[str]:
         "Notes on the timing, from what it saw."

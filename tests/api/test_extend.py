@@ -144,3 +144,13 @@ def backend(prepare=Scaled.prepare, **attributes):
 def test_a_mistake_gets_a_clear_error(options, error, says):
     with pytest.raises(error, match=says):
         bl.benchmark(torch.abs, X, **{"metrics": "speed", "devices": "cpu", **options})
+
+
+@pytest.mark.parametrize("isolate", [True, False])
+def test_a_backend_that_converts_the_model_in_place_is_checked_against_the_original(isolate):
+    def cut(self, model, samples, device):
+        model[0] = torch.nn.Identity()
+        return model
+
+    result, _ = quick_benchmark(mlp(), torch.ones(2, 16), backend=backend(cut), isolate=isolate)
+    assert (result.speed["cpu"].matches_eager, result.compute.macs) == (False, 640)

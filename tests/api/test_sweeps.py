@@ -1,4 +1,7 @@
 import argparse
+import collections
+import enum
+import functools
 import json
 import math
 import os
@@ -257,7 +260,29 @@ def holding(value):
     return model
 
 
+def cached_factory(n):
+    class Net(nn.Linear):
+        width = functools.cached_property(lambda self: n)
+
+    return functools.lru_cache(lambda: Net(1, 1))
+
+
+def tied(n):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = model[n - 1].weight
+    return model
+
+
 VARIANTS = {
+    "repeated layer": lambda n: nn.Sequential(*[nn.Linear(2, 2)] * n),
+    "tied": tied,
+    "behind a cache": cached_factory,
+    "order": lambda n: holding(dict(sorted({"a": 4, "b": 8}.items(), reverse=n > 1))),
+    "small buffer": lambda n: holding(torch.full((2,), float(n))),
+    "enum": lambda n: enum.Enum("Size", {"WIDE": n}).WIDE,
+    "deque": lambda n: collections.deque(maxlen=n),
+    "traced": lambda n: torch.jit.trace(nn.Conv1d(1, 1, 1, stride=n), torch.ones(1, 1, 4)),
+    "compiled": lambda n: torch.compile(holding(n), backend="eager"),
     "attribute": holding,
     "dict": lambda n: holding({"layers": [n]}),
     "namespace": lambda n: holding(argparse.Namespace(head={"outputs": n})),
@@ -279,6 +304,20 @@ VARIANTS = {
 def test_a_store_tells_builds_apart_by_whatever_they_hold(name):
     first, again, other = (stable_key(VARIANTS[name](n), loose=True) for n in (1, 1, 2))
     assert first == again != other
+
+
+def test_an_unchanged_model_has_the_same_key_in_a_new_process(run_script):
+    pytest.importorskip("transformers")
+    source = """
+        import torch
+        from transformers import GPT2Config, GPT2LMHeadModel
+        from benchmark_lib.api.identity import stable_key
+
+        layer, gpt = torch.nn.Linear(4, 4), GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2))
+        for model in (gpt, torch.compile(layer), torch.export.export(layer, (torch.randn(4),)).module()):
+            print(stable_key(model, loose=True))
+    """
+    assert run_script(source).stdout == run_script(source).stdout
 
 
 def test_a_batch_sweep_is_refused_for_another_model_and_kept_for_another_timeout(tmp_path):

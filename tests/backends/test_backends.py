@@ -10,7 +10,7 @@ from helpers import QUICK, mlp, quick_benchmark, with_warnings
 from torch import nn
 
 import benchmark_lib as bl
-from benchmark_lib.backends import onnx
+from benchmark_lib.backends import base, onnx
 from benchmark_lib.devices.device import Device
 
 X = torch.linspace(-1, 1, 64).view(4, 16)
@@ -123,12 +123,14 @@ def test_a_provider_that_falls_back_is_refused_and_threads_are_mirrored(monkeypa
     monkeypatch.setattr(onnx, "_onnxruntime", lambda: runtime)
     with pytest.raises(bl.BenchmarkError, match="would have used CPUExecutionProvider"):
         onnx._open_session("model.onnx", "CUDAExecutionProvider", torch.device("cuda:1"))
-    assert runtime.InferenceSession.call_args.kwargs["providers"] == [("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0})]
+    assert runtime.InferenceSession.call_args.kwargs["providers"] == [
+        ("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0})
+    ]
     assert runtime.SessionOptions().intra_op_num_threads == torch.get_num_threads()
 
 
 def test_a_missing_extra_is_unavailable(monkeypatch):
-    monkeypatch.setattr(onnx, "find_spec", lambda name: None)
+    monkeypatch.setattr(base, "find_spec", lambda name: None)
     result, _ = quick_benchmark(mlp(), X, backend="onnxruntime")
     assert (result.speed["cpu"].status, result.compute.status) == ("unavailable", "ok")
 
@@ -194,7 +196,7 @@ def test_compare_backends_never_recommends_a_wrong_answer():
     assert comparison.fastest() == "eager" and "same outputs: eager." in repr(comparison)
 
 
-@pytest.mark.parametrize("backend", [bl.Compile(backend="aot_eager"), bl.OnnxRuntime()], ids=str)
+@pytest.mark.parametrize("backend", [bl.Compile(backend="aot_eager"), bl.OnnxRuntime(), bl.OpenVino()], ids=str)
 def test_the_recommended_code_runs(backend, tmp_path, monkeypatch):
     from benchmark_lib.api.compare_backends import _recommend
     from benchmark_lib.options import Setup
@@ -228,7 +230,8 @@ def test_a_fallback_to_eager_is_named():
     too_often = speed(CountsItsCalls(), backend=bl.Compile(backend="eager", dynamic=False), warmup=20)
     with torch._dynamo.config.patch(suppress_errors=True):
         partly = speed(nn.Sequential(nn.Tanh(), Scale(), mlp()), backend=bl.Compile(backend=refuses_linear))
-    assert all("timed in eager mode" in " ".join(found.notes) for found in (too_often, partly))
+    by_the_user = speed(torch.compile(CountsItsCalls(), backend="eager", dynamic=False), warmup=20)
+    assert all("timed in eager mode" in " ".join(found.notes) for found in (too_often, partly, by_the_user))
 
 
 class Scale(nn.Module):
@@ -242,7 +245,7 @@ def test_onnx_runtime_names_its_version_and_refuses_an_opset_that_it_cannot_give
     assert "opset 7" in warned[0] and result.environment["version.onnxruntime"] == runtime.__version__
 
 
-def test_a_backend_that_did_not_run_or_was_not_called_has_no_score():
+def test_a_backend_that_did_not_run_has_no_score_and_one_that_was_not_called_says_so():
     options = {
         "backends": ["cuda_graph", bl.Compile(backend="eager")],
         "precisions": [None],
@@ -250,4 +253,5 @@ def test_a_backend_that_did_not_run_or_was_not_called_has_no_score():
         **QUICK,
     }
     found, _ = with_warnings(bl.compare_backends, mlp(), X, score=lambda model: model.training + 1, **options)
-    assert [score.status for score in found.scores.values()] == ["ok", "unsupported", "unavailable"]
+    assert [score.status for score in found.scores.values()] == ["ok", "unsupported", "ok"]
+    assert "says nothing of the backend" in " ".join(repr(found).split())

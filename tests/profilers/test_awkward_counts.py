@@ -63,12 +63,12 @@ def test_an_elementwise_product_gets_a_note(model):
     assert "elementwise" in bl.measure_compute(model, torch.ones(4, 8), isolate=False).notes[0]
 
 
-@pytest.mark.parametrize("back", [torch.from_numpy, np.asarray, np.ndarray.tolist])
+@pytest.mark.parametrize("back", [torch.from_numpy, np.asarray, np.ndarray.tolist, torch.from_dlpack])
 def test_work_outside_torch_is_not_free(back):
     weights = np.ones((1024, 1024), np.float32)
     result = bl.benchmark(lambda x: back(x.numpy() @ weights), torch.ones(256, 1024), metrics=("compute", "memory"))
     assert all("outside torch" in " ".join(record.notes) for record in (result.compute, result.memory["cpu"]))
-    assert bool(result.compute.uncounted) == (back is not np.ndarray.tolist)
+    assert result.compute.uncounted == ("work outside torch",)
 
 
 @pytest.mark.parametrize("mask_device", ["cpu", "meta"])

@@ -214,3 +214,19 @@ def test_a_store_measures_a_skipped_pass_once_it_is_asked_for(monkeypatch, tmp_p
 
     assert statuses(None) == statuses(None) == {"sim": "ok", "cpu": "skipped"}
     assert statuses(["cpu", "sim"]) == {"sim": "ok", "cpu": "ok"}
+
+
+def test_samples_and_a_score_on_the_device(card):
+    card.kernel_s = 0.01
+
+    def score(model):
+        output = model(X)  # the user's own tensors are on the CPU
+        return [output.is_cpu, next(model.parameters()).device.type == "sim"]
+
+    data = bl.Samples(torch.ones(rows, 16) for rows in (1, 64))
+    found = bl.compare({"a": mlp(), "b": mlp()}, data, metrics=("speed", "memory"), score=score, **QUICK)
+    result = found.results["b"]
+    assert found.scores["b"].per_example == (1, 1) and min(result.speed["sim"].samples_ms) >= 30
+    assert result.memory["sim"].peak_mib * MIB == 4 * (340 + 3 * 64 * 16)
+    inside = bl.compare({"a": mlp()}, X, metrics="speed", score=lambda model: model[0](X).numel(), **QUICK).scores["a"]
+    assert inside.value == 32 and "taken on cpu" in inside.notes[0]

@@ -79,3 +79,9 @@ def test_training_in_fp16_scales_its_gradients_and_skips_no_step(precision, scal
         bl.measure_speed(torch.nn.Linear(8, 8), torch.ones(2, 8), steps=3, warmup=0, **options)
     names = [event.name for event in profile.events()]
     assert any("unscale" in name for name in names) == scales and names.count("Optimizer.step#AdamW.step") == 4
+
+
+def test_every_sequence_that_is_returned_counts():
+    sample = {"input_ids": IDS, "do_sample": True, "num_return_sequences": 3}
+    speed = bl.benchmark(gpt(), sample, metrics="speed", **OPTIONS).speed["cpu"]
+    assert speed.tokens_per_s == pytest.approx(3 * 4 * 1e3 / speed.mean_ms)

@@ -1,5 +1,6 @@
 """Every call sees the sample as the user gave it, through every entry."""
 
+import io
 import time
 from argparse import Namespace
 from collections import deque
@@ -13,6 +14,18 @@ from torch import nn
 import benchmark_lib as bl
 from benchmark_lib.profilers.step import Step
 
+
+class Cursor:
+    __slots__ = ("place",)
+
+    def __init__(self):
+        self.place = 0
+
+    def __call__(self):
+        self.place += 1
+        return self.place
+
+
 EDITS = {  # the sample, and a change that is only possible, or only passes, on a fresh one
     "scaled": (lambda: torch.ones(2), lambda x: x.mul_(2).sum() == 4),
     "through .data": (lambda: torch.ones(2), lambda x: x.data.add_(1).sum() == 4),
@@ -20,6 +33,9 @@ EDITS = {  # the sample, and a change that is only possible, or only passes, on 
     "reshaped": (lambda: torch.ones(2), lambda x: x.unsqueeze_(0).dim() == 2),
     "sparse": (lambda: torch.eye(2).to_sparse(), lambda x: x.mul_(2).sum() == 4),
     "array": (lambda: np.ones(2), lambda x: np.add(x, 1, out=x).sum() == 4),
+    "callable with slots": (Cursor, lambda x: x() == 1),
+    "file": (lambda: io.BytesIO(b"ab"), lambda x: x.read() == b"ab"),
+    "expanded": (lambda: torch.ones(1).expand(3), lambda x: x.all() and not x.fill_(0).any()),
     "list": (lambda: [1, 2], lambda x: x.pop() == 2),
     "set": (lambda: {1}, lambda x: x.pop() == 1),
     "deque in a dict": (lambda: {"queue": deque([1])}, lambda x: x["queue"].popleft() == 1),
@@ -44,6 +60,12 @@ def test_a_model_that_leaves_its_sample_alone_pays_nothing():
     step = Step.of(lambda x, scales: x * scales[0], (torch.ones(2), [1, 2]))
     step.call()
     assert step.timer().before_each is None and step.feed.watched == step.feed.edited == []
+
+
+@pytest.mark.parametrize("isolate", [True, False])
+def test_an_iterator_that_is_used_up_is_named(isolate):
+    result, _ = quick_benchmark(sum, iter([1, 2]), isolate=isolate)
+    assert all("uses up a list_iterator" in record.notes[0] for record in (result.compute, result.speed["cpu"]))
 
 
 def test_an_edit_that_begins_late_is_noted():
