@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['benchmark', 'measure_size', 'measure_compute', 'measure_speed', 'measure_memory', 'measure_energy', 'profile_layers',
-           'compare', 'compare_backends', 'sweep', 'sweep_batch_sizes', 'sweep_threads', 'Candidate', 'load', 'check',
-           'register_macs', 'Inputs', 'Inference', 'Training', 'Generation', 'Compile', 'CudaGraph', 'OnnxRuntime',
-           'AotInductor', 'OpenVino', 'Samples', 'BenchmarkResult', 'Comparison', 'Sweep', 'LayerProfile',
-           'BenchmarkError', 'UnsupportedDeviceError', 'BenchmarkWarning']
+           'compare', 'compare_backends', 'compare_revisions', 'sweep', 'sweep_batch_sizes', 'sweep_threads',
+           'Candidate', 'load', 'check', 'register_macs', 'Inputs', 'Inference', 'Training', 'Generation', 'Compile',
+           'CudaGraph', 'OnnxRuntime', 'AotInductor', 'OpenVino', 'Samples', 'BenchmarkResult', 'Comparison', 'Sweep',
+           'LayerProfile', 'BenchmarkError', 'UnsupportedDeviceError', 'BenchmarkWarning']
 
 # %% ../nbs/05_init.ipynb #6b28b344
 from importlib import import_module
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         measure_speed,
         profile_layers,
     )
+    from benchmark_lib.api.revisions import compare_revisions
     from benchmark_lib.api.sweep import sweep
     from benchmark_lib.api.sweep_axes import sweep_batch_sizes, sweep_threads
     from benchmark_lib.backends.aot_inductor import AotInductor
@@ -52,6 +53,7 @@ _MODULES = {
     "api.measure": "benchmark measure_size measure_compute measure_speed measure_memory measure_energy profile_layers",
     "api.compare": "compare",
     "api.compare_backends": "compare_backends",
+    "api.revisions": "compare_revisions",
     "api.sweep": "sweep",
     "api.sweep_axes": "sweep_batch_sizes sweep_threads",
     "api.candidates": "Candidate",
@@ -84,6 +86,7 @@ _all_ = [
     "profile_layers",
     "compare",
     "compare_backends",
+    "compare_revisions",
     "sweep",
     "sweep_batch_sizes",
     "sweep_threads",

@@ -140,7 +140,12 @@ class FileBackend(Backend):
             )
             for written in Path(directory).iterdir() if self.keep else ():
                 shutil.copyfile(written, Path(self.keep or "").with_name(written.name))
-        call = bound_once(samples, bind if is_foreign else lambda sample: (signature.check(sample), bind(sample))[1])  # type: ignore[func-returns-value]
+
+        def checked(sample: Inputs) -> Callable[[], Any]:
+            signature.check(sample)
+            return bind(sample)
+
+        call = bound_once(samples, bind if is_foreign else checked)
         hidden = f"{self.name} has an allocator of its own, which torch cannot see. See `process_peak_growth_mib`."
         return Prepared(call, restructure, hidden, tuple(notes), process_peak_growth_bytes=growth_bytes)
 

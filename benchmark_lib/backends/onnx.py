@@ -23,6 +23,7 @@ from .base import Prepared, ensure_installed
 from .exported import Bind, FileBackend, Signature, inputs_for, named_tensors
 from ..base.checks import check_choice
 from ..base.errors import BenchmarkError, UnsupportedDeviceError
+from ..base.units import format_bytes
 from ..files.text import FilePath
 from ..model.inputs import Inputs
 from ..model.model_file import ModelFile
@@ -66,7 +67,9 @@ def _quantize(source: Path, path: Path) -> list[str]:
     ops = Counter(node.op_type for node in onnx.load(path, load_external_data=False).graph.node)
     if not ops["MatMulInteger"]:
         return ["Nothing was quantized: the model has no matrix product with a weight."]
-    return ["INT8 covers the matrix products. The convolutions stay in float."] * bool(ops["Conv"])
+    file_bytes = sum(file.stat().st_size for file in path.parent.iterdir())
+    notes = [f"The INT8 file takes {format_bytes(file_bytes)}. The figures of size are those of the model before it."]
+    return notes + ["INT8 covers the matrix products. The convolutions stay in float."] * bool(ops["Conv"])
 
 # %% ../../nbs/backends/04_onnx.ipynb #fbad5907
 _PROVIDERS = {"cpu": ["CPUExecutionProvider"], "cuda": ["CUDAExecutionProvider", "TensorrtExecutionProvider"]}

@@ -7,6 +7,7 @@ __all__ = ['COMMANDS']
 
 # %% ../../nbs/cli/03_measuring.ipynb #cca40cf3
 import inspect
+import sys
 from dataclasses import asdict
 from typing import Any
 
@@ -15,10 +16,12 @@ import torch
 from ..api.candidates import Candidate
 from ..api.compare import compare
 from ..api.measure import benchmark, profile_layers
+from ..api.naming import load_model
+from ..api.revisions import compare_revisions
 from ..api.selftest import run_selftest
 from ..base.report import Remark, Report, Table
-from .reading import BREACH, SUCCESS, Arguments, Reply, check_destination, presenter
-from .specs import load_model, parse_inputs
+from .reading import BREACH, SUCCESS, Arguments, Reply, check_destination, gate, presenter
+from .specs import parse_inputs
 from ..devices.device import Device, accelerator_kinds, available_devices, default_devices
 from ..files.text import to_json
 from ..model.model_file import ModelFile
@@ -46,6 +49,10 @@ def _needs_an_input(model: Any) -> bool:
 def _model_and_sample(spec: str, input_specs: list[str], arguments: Arguments) -> tuple[Any, object]:
     inputs = parse_inputs(input_specs)
     model, own_sample = load_model(spec)
+    if isinstance(model, Candidate):
+        raise ValueError(
+            f"{spec} gives a Candidate, which only `diff` takes. Give the model, and its options as flags."
+        )
     if input_specs or own_sample is not None:
         return model, inputs if input_specs else own_sample
     if arguments.get("metrics") != ["size"] and _needs_an_input(model):
@@ -70,6 +77,19 @@ def _compare(arguments: Arguments) -> Reply:
         torch.manual_seed(0)  # so that two factories of one architecture draw the same weights
         candidates[name] = Candidate(*_model_and_sample(spec, input_specs, arguments))
     return present(compare(candidates, **arguments))
+
+
+def _diff(arguments: Arguments) -> Reply:
+    as_json, as_markdown, inputs = arguments.get("json"), arguments.get("markdown"), arguments.pop("inputs")
+    present = presenter(arguments)
+    _take_workload(arguments)
+    comparison = compare_revisions(arguments.pop("model"), sample=parse_inputs(inputs) if inputs else None, **arguments)
+    (text, code), ((verdict, *details), gate_code) = present(comparison), gate(comparison, {})
+    report = Report(verdict, remarks=[Remark("", line.removeprefix("- ")) for line in details])
+    said = report.to_markdown() if as_markdown else report.to_text()
+    if as_json:
+        print(said, file=sys.stderr)
+    return text if as_json else f"{text.rstrip()}\n\n{said}", code or gate_code
 
 
 def _layers(arguments: Arguments) -> Reply:
@@ -128,4 +148,11 @@ def _selftest(arguments: Arguments) -> Reply:
     return Report(f"benchmark-lib selftest on {device.name}", "", tables, remarks).to_text(), code
 
 
-COMMANDS = {"run": _run, "compare": _compare, "layers": _layers, "devices": _devices, "selftest": _selftest}
+COMMANDS = {
+    "run": _run,
+    "compare": _compare,
+    "diff": _diff,
+    "layers": _layers,
+    "devices": _devices,
+    "selftest": _selftest,
+}

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SUCCESS', 'BREACH', 'USAGE_ERROR', 'NOT_MEASURED', 'INTERRUPTED', 'Arguments', 'Reply', 'check_destination',
-           'presenter', 'show', 'check_file']
+           'presenter', 'show', 'gate', 'check_file']
 
 # %% ../../nbs/cli/02_reading.ipynb #0151f7af
 import os
@@ -16,6 +16,7 @@ from typing import Any
 
 from ..base.checks import check_choice
 from ..files.format import file_text
+from ..results.comparison import Comparison
 from ..results.exportable import Exportable
 from ..results.gate import check
 from ..results.loading import load
@@ -66,6 +67,19 @@ def _one_result(path: str, name: str | None) -> BenchmarkResult:
     return results[str(name)]
 
 
+def gate(found: BenchmarkResult | Comparison, limits: dict[str, float], **options: Any) -> tuple[list[str], int]:
+    "The lines of what `check` has to say, its warnings included, and the exit code."
+    names = [*found.results][1:] if isinstance(found, Comparison) else [found.name]
+    lines, code = [f"{name} passes." for name in names], SUCCESS
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            check(found, limits, **options)
+        except AssertionError as breaches:
+            lines, code = str(breaches).splitlines(), BREACH
+    return [*lines, *dict.fromkeys(str(warning.message) for warning in caught)], code
+
+
 def check_file(arguments: Arguments) -> Reply:
     "Hold a saved result to limits or to a baseline."
     limits = {}
@@ -76,13 +90,9 @@ def check_file(arguments: Arguments) -> Reply:
             raise ValueError(f"Cannot read the limit {entry!r}. Write KEY=NUMBER, as in speed_cpu_p99_ms=20.5.")
         limits[parts[1]] = float(parts[2])
     name = arguments.pop("name", None)
-    result = _one_result(arguments.pop("file"), name)
+    found = load(path := arguments.pop("file"))
+    is_whole = isinstance(found, Comparison) and len(found.results) > 1 and name is None and "baseline" not in arguments
     if "baseline" in arguments:
         arguments["baseline"] = _one_result(arguments["baseline"], name)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            check(result, limits, **arguments)
-        except AssertionError as breaches:
-            return str(breaches), BREACH
-    return "\n".join([f"{result.name} passes.", *(str(warning.message) for warning in caught)]), SUCCESS
+    lines, code = gate(found if is_whole else _one_result(path, name), limits, **arguments)
+    return "\n".join(lines), code

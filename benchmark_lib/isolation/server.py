@@ -18,7 +18,7 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -62,7 +62,8 @@ def _forks_are_spoiled() -> bool:
 
 def _import_for_workers(folder: Path, left_to_workers: Sequence[str]) -> str | None:
     "Import a job's libraries, and give the package that started a driver, if one did."
-    surroundings = read_surroundings(folder)
+    if (surroundings := read_surroundings(folder)).other_python:
+        return None
     # With this variable, a library that asks whether CUDA is available does not start the driver.
     surroundings.enter(folder.parent, PYTORCH_NVML_BASED_CUDA_CHECK="1")
     for name in surroundings.libraries:
@@ -74,24 +75,34 @@ def _import_for_workers(folder: Path, left_to_workers: Sequence[str]) -> str | N
     return None
 
 
-def _run_worker(folder: Path, method: str) -> int:
-    if method == "spawn":
-        process = subprocess.Popen(python_command("worker", "work", str(folder)), stdin=subprocess.DEVNULL)
-        pid, wait = process.pid, process.wait
-    else:
-        pid = os.fork()
-        if not pid:
-            work(str(folder), forked=True)
-
-        def wait() -> int:  # type: ignore[misc]
-            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-
+def _start_worker(folder: Path, method: str) -> Callable[[], None]:
+    "Start a worker, and give the function that sees it to its end."
+    other_python, process = read_surroundings(folder).other_python, None
+    if method == "spawn" or other_python:
+        command = python_command("worker", "work", str(folder), other_python=other_python)
+        with open(folder / "stderr", "ab") as errors:
+            pid = (process := subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=errors)).pid
+    elif not (pid := os.fork()):
+        work(str(folder), forked=True)
     _publish(folder / "pid", pid)
-    code = wait()
-    if sys.platform != "win32":
-        with suppress(OSError):  # whatever the model started and left behind
-            os.killpg(pid, signal.SIGKILL)
-    return code
+
+    def see_out() -> None:
+        code = process.wait() if process else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if sys.platform != "win32":
+            with suppress(OSError):  # whatever the model started and left behind
+                os.killpg(pid, signal.SIGKILL)
+        with suppress(FileNotFoundError):  # we are already leaving
+            _publish(folder / "exit", code)
+
+    return see_out
+
+
+def _run_workers(folders: Sequence[Path], method: str) -> None:
+    waiters = [threading.Thread(target=_start_worker(folder, method)) for folder in folders]
+    for waiter in waiters:  # only now, since a fork must not copy a thread at work
+        waiter.start()
+    for waiter in waiters:
+        waiter.join()
 
 # %% ../../nbs/isolation/05_server.ipynb #b19d28e4
 _LEAVING = threading.RLock()
@@ -129,22 +140,21 @@ def _watch(caller_pid: int, directory: str) -> None:
 def serve(
     directory: str, caller_pid: int, left_to_workers: Sequence[str] = (), pending: Sequence[str] = ()
 ) -> NoReturn:
-    "Run a worker for each pending line and each on standard input, until the caller is gone."
+    "Run the jobs of each pending line and each on standard input, until the caller is gone."
     torch.set_num_threads(1)  # an op that runs during some import must not start OpenMP's threads
     warnings.simplefilter("ignore")  # the caller has seen what its imports have to say
     signal.signal(signal.SIGTERM, lambda *_: _leave(directory))
     threading.Thread(target=_watch, args=(caller_pid, directory), daemon=True).start()
     for line in chain(pending, sys.stdin):
-        name, method = line.split()
-        folder = Path(directory, name)
-        if method == "fork" and (culprit := _import_for_workers(folder, left_to_workers)):
-            again = python_command("server", "serve", directory, caller_pid, [*left_to_workers, culprit], [line])
-            os.execv(sys.executable, again)
-        exit_code = _run_worker(folder, method)
+        *names, method = line.split()
+        folders = [Path(directory, name) for name in names]
+        for folder in folders if method == "fork" else ():
+            if culprit := _import_for_workers(folder, left_to_workers):
+                again = python_command("server", "serve", directory, caller_pid, [*left_to_workers, culprit], [line])
+                os.execv(sys.executable, again)
+        _run_workers(folders, method)
         gc.freeze()
         gc.enable()  # it was off for the imports
-        with suppress(FileNotFoundError):  # we are already leaving
-            _publish(folder / "exit", exit_code)
     _leave(directory)
 
 # %% ../../nbs/isolation/05_server.ipynb #84dc3fed
@@ -168,11 +178,11 @@ class Server:
         "Whether it is this process's own, and still there."
         return self.owner_pid == os.getpid() and self.process.poll() is None and self.directory.is_dir()
 
-    def submit(self, folder: Path) -> None:
-        "Have a worker run the job packed in `folder`."
+    def submit(self, *folders: Path) -> None:
+        "Have workers run the jobs packed in `folders`, all at once."
         assert self.process.stdin
         with suppress(OSError):  # whoever waits for the job will find the server dead
-            self.process.stdin.write(f"{folder.name} {START_METHOD}\n".encode())
+            self.process.stdin.write(f"{' '.join(folder.name for folder in folders)} {START_METHOD}\n".encode())
 
     def stop(self) -> None:
         "End the server and its worker, and remove their files."

@@ -44,10 +44,11 @@ class Surroundings:
     libraries: list[str]
     accelerator: Device | None
     cpus: set[int] | None  # that the caller may run on
+    other_python: str | None = None  # which has a search path of its own
 
     def enter(self, temporary: Path, **environ: str) -> None:
         "Take on the caller's search path, variables and directory."
-        sys.path[:] = self.path
+        sys.path[:] = sys.path if self.other_python else self.path
         tempfile.tempdir = str(temporary)
         os.environ.clear()
         os.environ.update(self.environ | environ, TMPDIR=str(temporary))
@@ -117,32 +118,42 @@ def search_path() -> list[str]:
 _NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "ORT_DISABLE_TELEMETRY": "1"}  # each is read at import
 
 
-def pack(job: Job, folder: Path) -> None:
-    "Write `job` into `folder`."
+def _pack_state(job: Job, folder: Path) -> set[str]:
+    "Write the job with all of the caller's that its model may need, and give the libraries among that."
     with open_manifest(folder, job.destination()) as manifest, open(folder / "job", "wb") as file:
         pickler = ModelPickler(file, manifest)
         pickler.dump(job)
-        pickler.dump(_registries(manifest.classes))
+        pickler.dump({} if job.python else _registries(manifest.classes))
         for module in manifest.imported:  # the list grows as their own functions are met
             pickler.dump(module)
+        if job.python:
+            (folder / "state").write_bytes(pickle.dumps(None))
+            return set()
         definitions = []
         for op in custom_ops().values():
             if is_user_function(custom_op_source(op)):
                 with suppress(Exception):  # the model may not use it, and if it does, the worker will miss it
                     definitions.append(dumps(OpDefinition(op), manifest))
         patches = find_patches(manifest)
-    libraries = manifest.libraries | _op_libraries() | set(job.imports) | vendor_modules()
-    if "torch._dynamo" in sys.modules:  # counting must be able to switch it off before the model first uses it
-        libraries.add("torch._dynamo")
     native = sorted(torch.ops.loaded_libraries)
     state = _TorchState(
         read_settings(), torch.get_rng_state(), _compiler_config(), native, definitions, patches, manifest.sources
     )
     (folder / "state").write_bytes(pickle.dumps(state))
+    # Counting must be able to switch the compiler off before the model first uses it.
+    return manifest.libraries | _op_libraries() | {"torch._dynamo"} & sys.modules.keys()
+
+
+def pack(job: Job, folder: Path) -> None:
+    "Write `job` into `folder`."
+    libraries = _pack_state(job, folder) | set(job.imports) | vendor_modules()
+    other_python = None if job.python == sys.executable else job.python
     cpus = os.sched_getaffinity(0) if sys.platform == "linux" else None
     # Compiled kernels outlive the job's folder, so that the next job need not compile them again.
     environ = {"TORCHINDUCTOR_CACHE_DIR": str(folder.parent / "kernels"), **os.environ, **_NO_TELEMETRY}
-    surroundings = Surroundings(search_path(), environ, os.getcwd(), sorted(libraries), job.accelerator(), cpus)
+    surroundings = Surroundings(
+        search_path(), environ, os.getcwd(), sorted(libraries), job.accelerator(), cpus, other_python
+    )
     (folder / "surroundings").write_bytes(pickle.dumps(surroundings))
 
 
@@ -152,9 +163,7 @@ def read_surroundings(folder: Path) -> Surroundings:
     return surroundings
 
 
-def unpack_job(folder: Path) -> Job:
-    "Make this process like the caller's, and load the job into it."
-    state: _TorchState = pickle.loads((folder / "state").read_bytes())
+def _enter_state(state: _TorchState) -> None:
     apply_settings(state.settings)
     exec(state.compiler_config, {"torch": torch})
     linecache.cache.update(state.sources)
@@ -163,6 +172,13 @@ def unpack_job(folder: Path) -> Job:
             torch.ops.load_library(path)
     for definition in state.custom_ops:
         pickle.loads(definition)
+
+
+def unpack_job(folder: Path) -> Job:
+    "Make this process like the caller's, and load the job into it."
+    state: _TorchState | None = pickle.loads((folder / "state").read_bytes())
+    if state:
+        _enter_state(state)
     with open(folder / "job", "rb") as file:
         unpickler = pickle.Unpickler(file)
         job: Job = unpickler.load()
@@ -171,6 +187,7 @@ def unpack_job(folder: Path) -> Job:
             unpickler.load()  # a module, which enters itself in sys.modules
     for (module, name), table in registries.items():
         attrgetter(name)(import_module(module)).update(table)
-    apply_patches(state.patches)
-    torch.set_rng_state(state.rng)
+    if state:
+        apply_patches(state.patches)
+        torch.set_rng_state(state.rng)
     return job

@@ -125,11 +125,16 @@ def _take_over_process(folder: Path) -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def python_command(module: str, function: str, *arguments: object) -> list[str]:
+def python_command(module: str, function: str, *arguments: object, other_python: str | None = None) -> list[str]:
     "The command for a new interpreter that calls one of our functions, and never runs the user's script."
     call = f"from benchmark_lib.isolation.{module} import {function}; {function}(*{arguments!r})"
+    setup = f"sys.path[:] = {search_path()!r}"
+    if other_python:  # it takes this package from here, so that the two understand each other, and all else from there
+        spec = f"util.spec_from_file_location('benchmark_lib', {sys.modules['benchmark_lib'].__file__!r})"
+        setup = f"from importlib import util; sys.modules['benchmark_lib'] = own = util.module_from_spec({spec})"
+        setup += "; own.__loader__.exec_module(own); sys.path[:] = filter(None, sys.path)"
     # Collecting garbage while torch is imported finds little, and slows the first call.
-    return [sys.executable, "-c", f"import gc, sys; gc.disable(); sys.path[:] = {search_path()!r}; {call}"]
+    return [other_python or sys.executable, "-c", f"import gc, sys; gc.disable(); {setup}; {call}"]
 
 # %% ../../nbs/isolation/04_worker.ipynb #709cfa60
 def _start_afresh(folder: Path) -> None:

@@ -33,6 +33,7 @@ class Job:
     device: Device | None  # None leaves the model where it is, for tasks that belong to no device
     tasks: Sequence[Task]
     imports: Collection[str] = ()  # slow ones, which a worker's parent can make once for all jobs
+    python: str | None = None  # for a job that brings its own code, and takes none of the caller's: what runs it
 
     def tensors(self) -> list[torch.Tensor]:
         "The tensors of the subjects that exist already."
@@ -96,8 +97,8 @@ def run_job(job: Job, emit: Emit, owns_process: bool = False) -> None:
         for session in sessions:
             if not owns_process:
                 undo.callback(session.close)
-            for task in job.tasks:
-                task.announce(session)
+        for task in job.tasks:
+            task.announce(sessions)
         records = [_attempt(task, partial(task.run, sessions), sessions) for task in job.tasks]
         for task, record in zip(job.tasks, records, strict=True):
             if record:

@@ -87,6 +87,7 @@ def make_first_call(step: Step) -> tuple[Step, object]:
         output
     )
     first = replace(step.first, length_ms=1e3 * (ended_s - started_s), ended_s=ended_s, notes=step.first.notes + notes)
+    step.memo.first_call_s = ended_s - started_s
     return replace(step, first=first), output
 
 # %% ../../nbs/jobs/05_session.ipynb #1ef9b08e
@@ -147,7 +148,16 @@ class _Placing:
                 Feed(map_inputs(here, one), index, note_use) for index, one in enumerate(self.subject.samples)
             )
             work = options.setup.workload.start(model, device, options.setup.precision)
-        return Step(work, feeds, options, None, FirstCall(0.0), self.owns_process, lambda: self.emit(Working()))
+        return Step(
+            work,
+            feeds,
+            options,
+            None,
+            FirstCall(0.0),
+            self.owns_process,
+            lambda: self.emit(Working()),
+            not self.is_alone,
+        )
 
     @contextmanager
     def placed(self) -> Iterator[Step]:
@@ -187,6 +197,10 @@ class Session(_Placing):
         listeners = tuple(listener for metric in self.metrics for listener in metric.listeners(step))
         first = replace(step.first, matches_eager=matches, notes=(*step.first.notes, *notes, *doubts))
         return replace(step, first=first, work=replace(step.work, listeners=step.work.listeners + listeners))
+
+    def has_failed(self) -> bool:
+        "Whether an earlier task found that the step cannot be made ready."
+        return any(isinstance(stage, BenchmarkError) for stage in self.stages.values())
 
     def outputs_from(self, output: object) -> Outputs:
         "`output` as arrays, with the precision that it should be judged at."

@@ -89,11 +89,14 @@ class Subject:
         ensure_device_supported(self.model, device.name)
         setup.backend.ensure_supported(device.torch_device, setup.workload, setup.precision)
 
+    def class_modules(self) -> set[str]:
+        "The names of the modules that define the model's parts."
+        parts = [part for part in reachable(self.model) if isinstance(part, nn.Module | Tensor)]
+        return {cls.__module__ for kind in set(map(type, parts)) for cls in kind.__mro__}
+
     def versions(self) -> dict[str, str]:
         "The versions of the libraries, other than torch, that the model and its backend run on."
-        parts = [part for part in reachable(self.model) if isinstance(part, nn.Module | Tensor)]
-        names = {cls.__module__ for kind in set(map(type, parts)) for cls in kind.__mro__}
-        names |= {*self.options.setup.backend.packages}
+        names = self.class_modules() | {*self.options.setup.backend.packages}
         return library_versions(name.partition(".")[0] for name in names)
 
     def describe(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from .inputs import tensors_in
 from .reach import reachable_tensors
-from ..records.judgements import Agreement
+from ..records.judgements import NOTHING_TO_COMPARE, Agreement
 from ..records.record import Record
 
 # %% ../../nbs/model/04_outputs.ipynb #5a2e63ac
@@ -88,7 +88,7 @@ def _obstacle(baseline: Outputs, other: Outputs) -> str:
         if expected.shape != found.shape:
             return f"An output has the shape {list(found.shape)} where the baseline's has {list(expected.shape)}."
     has_content = baseline.texts or any(array.size for array in baseline.arrays.values())
-    return "" if has_content else "The outputs hold no numbers and no text."
+    return "" if has_content else NOTHING_TO_COMPARE
 
 
 def _argmax_match(expected: NDArray[Any], found: NDArray[Any]) -> float:

@@ -27,11 +27,11 @@ from ..model.model_file import ModelFile
 from ..model.private.names import declared_op_name
 from ..model.private.torchscript import graph_nodes, is_script
 from ..model.reach import reachable
-from .coverage import coverage_of
+from .coverage import OpTimer, coverage_of
 from .formulas import Args, formula_for
 from .free_ops import is_free, op_name
 from .meta_values import MetaValues
-from .step import Metric, Step, survey, survey_doubts
+from .step import LONG_CALL_S, Metric, Step, survey, survey_doubts
 from .watching import OpWatcher
 from ..records.metrics import ComputeRecord
 
@@ -130,13 +130,14 @@ def _undispatched_ops(model: object) -> set[str]:
     return {kind for kind in kinds if re.fullmatch(r"prim::\w*(conv|linear|Group)\w*", kind)}
 
 
-def count_macs(step: Step, counter: MacCounter) -> tuple[ComputeRecord, object]:
+def count_macs(step: Step, counter: MacCounter, timer: OpTimer | None = None) -> tuple[ComputeRecord, object]:
     "Run `step` once under `counter`, without its backend, and give the count and the output."
     step.feed.reset()
     sample, values = step.sample, MetaValues() if step.device.type == "meta" else nullcontext()
     call = step.eager().work.bind(values.with_values(sample) if isinstance(values, MetaValues) else sample)
     needs_fused_path = any(tensor.is_nested for tensor in tensors_in((step.sample.args, step.sample.kwargs)))
-    with changed_settings(mha_fastpath=needs_fused_path), values, counter.watching():
+    timing = timer.timing(sample) if timer else nullcontext()
+    with changed_settings(mha_fastpath=needs_fused_path), values, timing, counter.watching():
         output = call()
     uncounted, notes = tuple(sorted(counter.uncounted | _undispatched_ops(step.model))), []
     if uncounted:
@@ -182,8 +183,10 @@ class Compute(Metric):
     def measure(self, step: Step) -> ComputeRecord:
         if isinstance(step.model, ModelFile):
             return ComputeRecord(reason="MACs are counted from torch's ops, and this file runs none.")
-        counts = [(one.feed, count_macs(one, MacCounter())[0]) for one in survey(step)]
-        record, found = _mean_count(step, counts), coverage_of(step.eager())
+        # A long call is counted and timed at once.
+        timer = OpTimer() if step.memo.first_call_s >= LONG_CALL_S and len(step.feeds) == 1 else None
+        counts = [(one.feed, count_macs(one, MacCounter(), timer)[0]) for one in survey(step)]
+        record, found = _mean_count(step, counts), coverage_of(step.eager(), timer)
         notes = [f"{found.outside} That work is not counted."] * bool(found.outside) + [found.free] * bool(found.free)
         uncounted = ("work outside torch",) * found.takes_data_from_outside
         return replace(record, uncounted=record.uncounted + uncounted, notes=(*record.notes, *notes))

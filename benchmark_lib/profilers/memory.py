@@ -10,8 +10,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from math import nan
 
@@ -25,7 +24,15 @@ from ..model.samples import input_elements
 from ..model.storages import stored_bytes
 from ..model.weights import weights_of
 from .coverage import coverage_of
-from .step import Metric, Step, resident_tensors, survey, survey_doubts, with_workload
+from benchmark_lib.profilers.step import (
+    LONG_CALL_S,
+    Metric,
+    Step,
+    resident_tensors,
+    survey,
+    survey_doubts,
+    with_workload,
+)
 from ..records.metrics import MemoryRecord
 from ..sensors.graphs import watching_replays
 from ..sensors.host_memory import live_bytes, peak_resident_bytes
@@ -64,9 +71,12 @@ def _accelerator_usage(step: Step, call: Callable[[], object]) -> Usage:
     return Usage(peak - start, now - start, cached_bytes=after.get("reserved_bytes.all.peak", nan) - peak)
 
 
+def _usage_of(step: Step, call: Callable[[], object]) -> Usage:
+    return _accelerator_usage(step, call) if step.work.place.is_accelerator else _host_usage(call)
+
+
 def _usage(step: Step, calls: int, collect_garbage: bool = False) -> list[Usage]:
     "The usage of `calls` calls, after one more that replaces whatever was allocated before we watched."
-
     run = step.timer().call
 
     def call() -> None:
@@ -76,8 +86,7 @@ def _usage(step: Step, calls: int, collect_garbage: bool = False) -> list[Usage]
         if collect_garbage:
             gc.collect()
 
-    usage_of = partial(_accelerator_usage, step) if step.work.place.is_accelerator else _host_usage
-    return [usage_of(call) for _ in range(calls + 1)][1:]
+    return [_usage_of(step, call) for _ in range(calls + 1)][1:]
 
 # %% ../../nbs/profilers/10_memory.ipynb #92fa1f79
 _LONGER_LOOK_S = 1.0
@@ -153,26 +162,66 @@ def _leak_doubts(growth_bytes: float, process_growth_bytes: float, on_host: bool
         )
     return notes
 
+# %% ../../nbs/profilers/10_memory.ipynb #cceda300
+_NOISE_OF_ONE_CALL_BYTES = MIB
+
+
+@dataclass
+class _Look:
+    process_bytes: float = nan
+    process_growth_bytes: float = 0.0
+    usages: list[Usage] = field(default_factory=list)  # none where the allocator is blind
+    growth_bytes: float = 0.0
+
+
+def _single_look(step: Step, is_blind: bool) -> _Look | None:
+    look, timer, samples_s = _Look(), step.timer(), list[float]()
+
+    def call() -> None:
+        look.process_bytes = peak_resident_bytes(lambda: samples_s.extend(timer.exactly(1)), step.owns_process)
+        step.feed.reset()
+
+    if not is_blind:
+        _usage_of(step, bool)  # the profiler's own start must not pass for growth
+    before_bytes = live_bytes()
+    if is_blind:
+        call()
+    else:
+        look.usages = [_usage_of(step, call)]
+    if samples_s[0] < LONG_CALL_S:
+        return None
+    step.memo.later_call_s = samples_s[0]
+    keeps = any(usage.kept_bytes for usage in look.usages) or live_bytes() - before_bytes > _NOISE_OF_ONE_CALL_BYTES
+    return None if keeps else look
+
+
+def _full_look(step: Step, is_blind: bool) -> _Look:
+    timer, samples_s = step.timer(), list[float]()
+    live_bytes()
+    process_bytes = peak_resident_bytes(lambda: samples_s.extend(timer.round(length_s=_WINDOW_S)), step.owns_process)
+    look = _Look(process_bytes, _process_growth_bytes(step, calls_per_window=len(samples_s)))
+    if not is_blind:
+        look.usages = _usage(step, calls=2)
+        look.growth_bytes = _growth_bytes(step, look.usages, statistics.median(samples_s))
+    return look
+
 # %% ../../nbs/profilers/10_memory.ipynb #10728b1c
+_SHARED = "`process_mib` includes the other candidates, which shared the process."
+
+
 def _memory_of(step: Step) -> MemoryRecord:
-    timer, hidden = step.timer(), _blind_spot(step)
-    weights = [tensor for weight in weights_of(step.model) for tensor in weight.stored]
+    step.timer()  # which lets go of the sample's backup
+    hidden, weights = _blind_spot(step), [tensor for weight in weights_of(step.model) for tensor in weight.stored]
     weights_bytes, resident_bytes = _bytes_here(step, weights), _bytes_here(step, weights + resident_tensors(step))
     del weights  # unpacking made copies, which must not be in the size of the process
-
-    live_bytes()
-    samples_s: list[float] = []
-    process_bytes = peak_resident_bytes(lambda: samples_s.extend(timer.round(length_s=_WINDOW_S)), step.owns_process)
-    process_growth_bytes = _process_growth_bytes(step, calls_per_window=len(samples_s))
-
+    with watching_replays(step.work.place) as replayed:
+        look = _single_look(step, bool(hidden)) if step.memo.first_call_s >= LONG_CALL_S else None
+        look = look or _full_look(step, bool(hidden))
+    process_bytes, process_growth_bytes = look.process_bytes, look.process_growth_bytes
     activation_bytes = cached_bytes = growth_bytes = nan
-    if not hidden:
-        with watching_replays(step.work.place) as replayed:
-            usages = _usage(step, calls=2)
-        hidden = _REPLAYED if replayed else ""
-    if not hidden:
-        activation_bytes, cached_bytes = max(u.peak_bytes for u in usages), max(u.cached_bytes for u in usages)
-        growth_bytes = _growth_bytes(step, usages, statistics.median(samples_s))
+    if not (hidden := hidden or _REPLAYED * bool(replayed)):
+        activation_bytes, growth_bytes = max(usage.peak_bytes for usage in look.usages), look.growth_bytes
+        cached_bytes = max(usage.cached_bytes for usage in look.usages)
     peak_bytes = resident_bytes + activation_bytes
     return MemoryRecord(
         peak_mib=peak_bytes / MIB,
@@ -210,7 +259,9 @@ class Memory(Metric):
         worst, doubts = _worst_sample(step)
         record = with_workload(worst, _memory_of(worst))
         growth_mib = step.prepared.process_peak_growth_bytes / MIB if step.prepared else nan
-        record = replace(record, process_peak_growth_mib=growth_mib, notes=record.notes + doubts)
+        record = replace(
+            record, process_peak_growth_mib=growth_mib, notes=record.notes + doubts + (_SHARED,) * step.shares_process
+        )
         outside = "" if record.reason else coverage_of(worst).outside
         note = f"{outside} The peak leaves out any memory used there; `process_mib` has it."
         return replace(record, notes=(*record.notes, *[note] * bool(outside)))

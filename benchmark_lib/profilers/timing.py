@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ..base.stats import median_half_width
+from ..base.stats import RISK, median_half_width
 from ..records.metrics import CALLS_NEEDED
 from ..workloads.work import Listener
 
@@ -108,6 +108,7 @@ def warm_up(timer: Timer, limit_s: float, warm_for_s: float = 0.0) -> float:
 # %% ../../nbs/profilers/00_timing.ipynb #c87dc937
 CALLS_FOR_P99 = CALLS_NEEDED["p99_ms"]
 _TIGHT = 0.01
+_STOPPING_RISK = RISK / 5  # or the run would stop on whichever interval was narrow by luck
 _LEAST_SAMPLES, _MOST_SAMPLES = 3, 100_000
 _LEAST_S, _PATIENT_S = 0.25, 1.0
 
@@ -123,9 +124,9 @@ def sample_until_tight(timer: Timer, limit_s: float, at_least: int = 0) -> list[
         if elapsed_s >= limit_s or len(samples) >= _MOST_SAMPLES:
             return samples
         if len(samples) >= next_check and elapsed_s >= (_LEAST_S if len(samples) >= CALLS_FOR_P99 else _PATIENT_S):
-            if median_half_width(samples) <= _TIGHT * statistics.median(samples):
+            if median_half_width(samples, _STOPPING_RISK) <= _TIGHT * statistics.median(samples):
                 return samples
-            next_check = 1.1 * len(samples)  # checking after every round would take quadratic time
+            next_check = 1.5 * len(samples)
 
 # %% ../../nbs/profilers/00_timing.ipynb #29bcf2c1
 def batch_for(latency_s: float, clock: Callable[[], float]) -> int:

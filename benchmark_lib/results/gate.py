@@ -7,15 +7,18 @@ __all__ = ['TOLERANCE', 'check']
 
 # %% ../../nbs/results/06_gate.ipynb #37871333
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from math import hypot, isfinite, isnan
 
 from ..base.checks import check_positive
 from ..base.errors import warn
 from ..files.text import FilePath
+from ..records.judgements import NOTHING_TO_COMPARE
+from ..records.metrics import BUSY
 from ..records.record import Record
 from ..records.result import comparable
 from ..records.table import ABSENT, Entry, column, flat_key, is_number
+from .comparison import Comparison
 from .loading import load
 from .result import BenchmarkResult
 
@@ -56,6 +59,7 @@ def _allowance(new: Entry, old: Entry, tolerance: float) -> float:
     return tolerance * (_TAIL_FACTOR if new.figure.gate == "tail" else 1) + min(for_noise, _MOST_FOR_NOISE)
 
 # %% ../../nbs/results/06_gate.ipynb #362b5bbc
+_IN_TURNS = "To judge a timing, run both versions in turns with `compare_revisions`, or `benchmark-lib diff`."
 _MOST_SLOWDOWN = 2.5  # shared machines swing about twofold
 
 
@@ -68,7 +72,9 @@ def _regression(key: str, new: Entry, old: Entry, tolerance: float, slowdown: fl
 
     if not is_worse_than(expected := old.value * slowdown):
         if slowdown > _MOST_SLOWDOWN and is_worse_than(old.value):
-            warn(f"{key} cannot be judged: the machine itself was {slowdown:.1f}x slower than for the baseline.")
+            warn(
+                f"{key} cannot be judged: the machine itself was {slowdown:.1f}x slower than for the baseline. {_IN_TURNS}"
+            )
         return ""
     verb = "rose" if new.value > old.value else "fell" if sign < 0 else "only went"
     scaled = f" once the machine's {slowdown:.2f}x slowness is taken out" if slowdown != 1 else ""
@@ -80,14 +86,25 @@ def _regression(key: str, new: Entry, old: Entry, tolerance: float, slowdown: fl
     said = f"{key} {verb} from {_number(old.value)} to {_number(new.value)}{change}."
     if shortfall := new.record._shortfall(new.name) or old.record._shortfall(old.name):
         warn(f"{said} That may be chance. {shortfall}")
-    return "" if shortfall else said
+    return "" if shortfall else said if new.figure.gate == "exact" else f"{said} {_IN_TURNS}"
 
 # %% ../../nbs/results/06_gate.ipynb #9968989e
-def _regressions(result: BenchmarkResult, baseline: BenchmarkResult, tolerance: float) -> Iterator[str]:
+def _timing_doubt(new: Entry, old: Entry) -> str:
+    "Why a change in a timing cannot be laid at the model's door, if it cannot."
+    is_busy = any(note.startswith(BUSY) for entry in (new, old) for note in entry.record.notes)
+    if new.figure.gate == "exact" or not is_busy or isnan(new.value):
+        return ""
+    return f"The timings on {new.device} cannot be judged: the machine was busy during one of the runs. {_IN_TURNS}"
+
+
+def _regressions(result: BenchmarkResult, baseline: BenchmarkResult, tolerance: float | None) -> Iterator[str]:
+    "Without a `tolerance`, only the exact figures are held."
     now, metrics = result._table(), {metric for metric, *_ in result.records()}
     gated = {key: old for key, old in baseline._table().items() if old.figure.gate and old.metric in metrics}
     held = {key: old for key, old in gated.items() if not old.record._is_estimate()}
-    if all(isnan(old.value) for old in held.values()):
+    if tolerance is None:
+        held = {key: old for key, old in held.items() if old.figure.gate == "exact"}
+    elif all(isnan(old.value) for old in held.values()):
         raise ValueError("The baseline has no figure that this result can be held to.")
     inexact = [key for key, old in held.items() if isnan(old.exact) and not isnan(now.get(key, ABSENT).value)]
     if inexact:
@@ -98,13 +115,15 @@ def _regressions(result: BenchmarkResult, baseline: BenchmarkResult, tolerance: 
     same_conditions = not _differences(result, baseline)
     for key, old in ((key, old) for key, old in held.items() if not isnan(old.value)):
         new, is_bound = now.get(key), old.record._is_lower_bound()
-        if new is None:
+        if tolerance is not None and new and (doubt := _timing_doubt(new, old)):
+            warn(doubt)
+        elif new is None:
             yield f"{key} is in the baseline, but was not measured."
         elif isnan(new.value if is_bound else new.exact):
             yield _missing(key, new.record)
         elif not is_bound or new.record._labels() == old.record._labels():  # two bounds that leave out the same
             yield _regression(
-                key, new, old, tolerance, new.record._machine_slowdown(old.record) if same_conditions else 1
+                key, new, old, tolerance or 0, new.record._machine_slowdown(old.record) if same_conditions else 1
             )
 
 
@@ -115,12 +134,43 @@ def _differences(result: BenchmarkResult, baseline: BenchmarkResult) -> str:
     changes = [f"{key} was {old[key]!r} and is {new[key]!r}" for key in new if key in old and old[key] != new[key]]
     return f"The baseline was measured under other conditions: {'; '.join(changes)}." if changes else ""
 
+# %% ../../nbs/results/06_gate.ipynb #c7c426d6
+def _setbacks(comparison: Comparison, name: str) -> Iterator[str]:
+    baseline, result = comparison.results[comparison.baseline], comparison.results[name]
+    lost = [(own, r) for own in (baseline, result) for *_, r in own.records() if r.status not in ("ok", "skipped")]
+    yield from (f"{own.name} was not measured in full ({record.status}). {record.reason}" for own, record in lost)
+    for device, speedup in comparison.speedups.get(name, {}).items():
+        slowest, fastest = (f"{1 / end - 1:+.1%}" for end in (speedup.low, speedup.high))
+        change = f"{1 / speedup.value - 1:+.1%} (95% interval {fastest} to {slowest})"
+        if speedup.verdict == "slower":
+            yield f"It is slower on {device}: its latency changed by {change}."
+        elif speedup.verdict == "inconclusive" and not lost and device in result.speed:
+            found = f"Its latency changed by {change}. Raise `max_time` or `tolerance`." * isfinite(speedup.low)
+            warn(f"Whether {name} is slower on {device} is inconclusive. {found or 'There is no interval.'}")
+    if lost:
+        return
+    agreement = comparison.agreement.get(name)
+    if not agreement or agreement.reason == NOTHING_TO_COMPARE:
+        warn(f"The outputs of {name} are not checked. {NOTHING_TO_COMPARE}")
+    elif not agreement.agrees:
+        detail = agreement.reason or f"The largest error is {agreement.max_abs_error:.3g}. See `rtol` and `atol`."
+        yield f"Its outputs disagree with those of {baseline.name}. {detail}"
+    yield from _regressions(result, baseline, None)
+
+
+def _listing(result: BenchmarkResult, limits: Mapping[str, float] | None, others: Iterable[str]) -> list[str]:
+    "The lines that list a result's breaches, or none."
+    breaches = [*_limit_breaches(result, limits or {})]
+    breaches += [f"{flat_key(metric, device)}: {r._flaw()}" for metric, device, r in result.records() if r._flaw()]
+    breaches = list(dict.fromkeys(filter(None, [*breaches, *others])))
+    return [f"{result.name} has {len(breaches)} breach(es):", *(f"- {b}" for b in breaches)] if breaches else []
+
 # %% ../../nbs/results/06_gate.ipynb #db9a977c
 TOLERANCE = 0.2
 
 
 def check(
-    result: BenchmarkResult,
+    result: BenchmarkResult | Comparison,  # in a comparison, each candidate is held to the first
     limits: Mapping[str, float] | None = None,  # by flat key: a ceiling for a cost, a floor for a throughput
     *,
     baseline: BenchmarkResult | FilePath | None = None,
@@ -129,22 +179,24 @@ def check(
     "Raise an `AssertionError` that lists every figure past its limit or worse than the baseline's."
     __tracebackhide__ = True  # pytest then shows the user's line
     baseline = load(baseline) if isinstance(baseline, str | os.PathLike) else baseline
+    if not isinstance(limits, Mapping | None):
+        raise TypeError("`limits` must map flat keys to numbers, as in {'speed_cpu_p99_ms': 20}.")
+    if isinstance(result, Comparison):
+        if baseline is not None or tolerance != TOLERANCE or len(result.results) < 2:
+            raise TypeError("A comparison needs two candidates, and has its own baseline and tolerance. Pass only it.")
+        names = [*result.results][1:]
+        if lines := [line for n in names for line in _listing(result.results[n], limits, _setbacks(result, n))]:
+            raise AssertionError("\n".join(lines))
+        return
     for given in (result, result if baseline is None else baseline):
         if not isinstance(given, BenchmarkResult):
             raise TypeError(f"`check` takes one result, not a {type(given).__name__}. Pick one from its `.results`.")
-    if not isinstance(limits, Mapping | None):
-        raise TypeError("`limits` must map flat keys to numbers, as in {'speed_cpu_p99_ms': 20}.")
     if not limits and baseline is None:
         raise ValueError("There is nothing to check against. Pass `limits`, `baseline` or both.")
     if tolerance != 0:
         check_positive("tolerance", tolerance)
-    breaches, differences = [*_limit_breaches(result, limits or {})], ""
-    breaches += [f"{flat_key(metric, device)}: {r._flaw()}" for metric, device, r in result.records() if r._flaw()]
-    if isinstance(baseline, BenchmarkResult):
-        breaches += _regressions(result, baseline, tolerance)
-        differences = _differences(result, baseline)
-    if breaches := list(dict.fromkeys(filter(None, breaches))):
-        lines = [f"{result.name} has {len(breaches)} breach(es):", *(f"- {breach}" for breach in breaches), differences]
-        raise AssertionError("\n".join(filter(None, lines)))
+    differences = _differences(result, baseline) if baseline else ""
+    if lines := _listing(result, limits, _regressions(result, baseline, tolerance) if baseline else ()):
+        raise AssertionError("\n".join(filter(None, [*lines, differences])))
     if differences:
         warn(differences)

@@ -16,6 +16,8 @@ from pathlib import Path
 
 import psutil
 
+from ..records.metrics import BUSY
+
 # %% ../../nbs/sensors/06_load.ipynb #d81b7c80
 _THROTTLING = (("cpu.stat", "throttled_usec", 1e-6), ("cpu/cpu.stat", "throttled_time", 1e-9))  # version 2, then 1
 
@@ -47,11 +49,9 @@ def load_doubts(others_cpu_s: float, held_back_s: float, wall_s: float, spare_co
     notes = []
     if wall_s >= 0.2:  # the system counts in ticks of 10 ms, so a short run says nothing
         if (cores := others_cpu_s / wall_s) >= max(spare_cores, 0) + 0.25:
-            notes.append(f"The machine was busy: other programs used {cores:.1f} cores. Stop them, or lower `threads`.")
+            notes.append(f"{BUSY}: other programs used {cores:.1f} cores. Stop them, or lower `threads`.")
         if held_back_s > 0.05 * wall_s:
-            notes.append(
-                "The machine was busy: the container's CPU quota held the model back. Lower `threads` to fit it."
-            )
+            notes.append(f"{BUSY}: the container's CPU quota held the model back. Lower `threads` to fit it.")
     if spare_cores < 0:
         notes.append("There are more threads than cores that this process may use, which slows it. Lower `threads`.")
     return notes
@@ -62,6 +62,10 @@ class Load:
 
     def __init__(self) -> None:
         self.began = _others_cpu_s(), throttled_s(), time.perf_counter()
+
+    def excuse(self, cpu_s: float) -> None:
+        "That much of the others' time was used while we were waiting, and took nothing from us."
+        self.began = (self.began[0] + cpu_s, *self.began[1:])
 
     def doubts(self, threads: int) -> list[str]:
         "Notes on the time since, for work that needs that many threads."

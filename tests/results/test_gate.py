@@ -101,7 +101,7 @@ def test_the_machines_own_speed_is_taken_out_of_unsteady_timings(baseline):
 
 
 def test_a_percentile_needs_enough_calls_to_pass_a_limit(baseline):
-    bl.check(with_speed(baseline, calls=662, p90_ms=11.0), {"speed_cpu_p99_ms": 20})
+    bl.check(with_speed(baseline, calls=299, p90_ms=11.0), {"speed_cpu_p99_ms": 20})
     bl.check(with_speed(baseline, calls=100, p90_ms=11.0), {"speed_cpu_p90_ms": 20})
     with pytest.raises(AssertionError, match="p99_ms cannot be held to a limit. It rests on 100 calls"):
         bl.check(with_speed(baseline, calls=100), {"speed_cpu_p99_ms": 20})
