@@ -24,12 +24,26 @@ def block_medians(samples: Timings, blocks: int = BLOCKS) -> NDArray[np.float64]
     return np.array([np.median(block) for block in np.array_split(np.asarray(samples), min(blocks, len(samples)))])
 
 
+def _inflation(samples: Timings, blocks: int) -> float:
+    "How much short blocks understate the variance, if each sample leans on the one before it."
+    count, ranks = len(samples), np.argsort(np.argsort(samples)) - (len(samples) - 1) / 2
+    seen = float(ranks[1:] @ ranks[:-1] / (ranks @ ranks))
+    # A short run shows less of it than there is, so we add the estimate's bias and one standard error.
+    memory = min(max(seen + (1 + 4 * seen) / count + 1 / math.sqrt(count), 0.0), 0.95)
+
+    def variance_of_mean(n: float) -> float:
+        return float((1 + memory) / (1 - memory) / n - 2 * memory * (1 - memory**n) / ((1 - memory) * n) ** 2)
+
+    return (blocks - 1) * variance_of_mean(count) / (variance_of_mean(count / blocks) - variance_of_mean(count))
+
+
 def interval(samples: Timings, risk: float = RISK, blocks: int = BLOCKS) -> tuple[float, float]:
     "The mean of the block medians, and the half-width of an interval that misses with the chance `risk`."
     from scipy.special import stdtrit
 
     medians = block_medians(samples, blocks)
     error = medians.std(ddof=1) / math.sqrt(len(medians)) if len(medians) > 1 else math.nan
+    error *= math.sqrt(_inflation(samples, blocks)) if len(samples) > blocks else 1
     return float(medians.mean()), float(stdtrit(len(medians) - 1, 1 - risk / 2) * error)
 
 

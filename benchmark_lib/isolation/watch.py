@@ -19,6 +19,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import psutil
 import torch
 
 from ..base.errors import BenchmarkError
@@ -124,7 +125,13 @@ class _Watch(_Ear):
             return Failed(None, "timeout", f"No worker had started after {_START_S:g} s. An import may be hanging.")
         return self.verdict if silent_s > _DYING_S else None  # one that is stuck in a driver cannot be killed
 
-    def is_over(self, events: BinaryIO, order: Failed | None = None) -> bool:
+    def is_suspended(self) -> bool:
+        "Whether the worker has been stopped by a signal."
+        with suppress(psutil.Error):
+            return bool(self.pid) and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    def is_over(self, events: BinaryIO, order: Failed | None = None, is_waiting: bool = False) -> bool:
         "Pass on the worker's new events and, if it has ended with work undone, the cause. An `order` stops it."
         # Read before the events, so that none is missed.
         lost, exit_code, self.pid = (
@@ -135,7 +142,8 @@ class _Watch(_Ear):
         for message in read_messages(events):
             self._hear(message)
         if exit_code is None and not lost:
-            if self.pid and not self.verdict and (verdict := order or self._reason_to_kill(self.pid)):
+            may_be_stopped = not self.verdict and (order or not is_waiting)
+            if self.pid and may_be_stopped and (verdict := order or self._reason_to_kill(self.pid)):
                 self.verdict, self.heard_at_s = verdict, time.monotonic()
                 kill_family(self.pid)
             cap_size(self.folder / "stdout")
@@ -158,7 +166,11 @@ def _wait_for(watches: Sequence[_Watch], server: Server) -> None:
         running = {watch: files.enter_context(open(watch.folder / "events", "a+b", buffering=0)) for watch in watches}
         server.submit(*(watch.folder for watch in watches))
         started_s, order = time.monotonic(), None
-        while running := {watch: events for watch, events in running.items() if not watch.is_over(events, order)}:
+        while True:
+            waiting = [watch for watch in running if len(running) > 1 and watch.is_suspended()][: len(running) - 1]
+            running = {w: events for w, events in running.items() if not w.is_over(events, order, w in waiting)}
+            if not running:
+                return
             if any(watch.has_failed for watch in watches if watch not in running):
                 order = Failed(None, "failed", PARTNER_LOST)
             time.sleep(min(0.002 + (time.monotonic() - started_s) / 20, _SLOWEST_POLL_S))

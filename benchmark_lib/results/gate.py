@@ -72,9 +72,8 @@ def _regression(key: str, new: Entry, old: Entry, tolerance: float, slowdown: fl
 
     if not is_worse_than(expected := old.value * slowdown):
         if slowdown > _MOST_SLOWDOWN and is_worse_than(old.value):
-            warn(
-                f"{key} cannot be judged: the machine itself was {slowdown:.1f}x slower than for the baseline. {_IN_TURNS}"
-            )
+            cause = f"the machine itself was {slowdown:.1f}x slower than for the baseline"
+            warn(f"{key} cannot be judged: {cause}. {_IN_TURNS}")
         return ""
     verb = "rose" if new.value > old.value else "fell" if sign < 0 else "only went"
     scaled = f" once the machine's {slowdown:.2f}x slowness is taken out" if slowdown != 1 else ""

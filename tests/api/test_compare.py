@@ -9,6 +9,8 @@ from helpers import all_nan, dynamic_int8, mlp, segfault, with_warnings
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.extend import Backend
+from benchmark_lib.jobs.race import race
 
 X = torch.linspace(-1, 1, 64).view(4, 16)
 
@@ -170,3 +172,47 @@ def test_eval_mode_reaches_past_an_exported_child():
         .agreement["exported"]
         .agrees
     )
+
+
+def logging_backend(log, fault=None):
+    class Logs(Backend):
+        name = "logs"
+
+        def prepare(self, model, samples, device):
+            with open(log, "a") as file:
+                file.write("x")
+            return fault() if fault else model
+
+    return Logs()
+
+
+@pytest.mark.parametrize(("fault", "status"), [(None, "ok"), (lambda: 1 / 0, "failed"), (segfault, "crashed")])
+def test_a_backend_is_prepared_once_and_its_fault_is_its_own(tmp_path, fault, status):
+    backends = {"good": logging_backend(tmp_path / "good"), "other": logging_backend(tmp_path / "other", fault)}
+    found, _ = compare({"eager": mlp()} | {name: bl.Candidate(mlp(), backend=b) for name, b in backends.items()})
+    assert [result.speed["cpu"].status for result in found.results.values()] == ["ok", "ok", status]
+    good = found.results["good"]
+    assert all(record.status == "ok" for *_, record in good.records()) and found.agreement["good"].agrees
+    assert good.speed["cpu"].prepare_ms > 0 and found.speedup("good").value > 0
+    assert status == "crashed" or (tmp_path / "good").read_text() == (tmp_path / "other").read_text() == "x"
+
+
+def test_the_default_budget_grows_with_the_cost_and_a_given_one_does_not(monkeypatch):
+    monkeypatch.setattr("benchmark_lib.jobs.race.race", lambda runners, *_: race(runners, 0.02, 0, rounds=1))
+    candidates = {name: lambda: time.sleep(0.02) for name in "abcdef"}
+    for options, grows in ({}, True), ({"max_time": 10}, False):
+        found = bl.compare(candidates, metrics="speed", devices="cpu", isolate=False, warmup=0, **options)
+        assert (found.results["a"].setup["max_time"] > 14) == grows
+
+
+def test_a_long_call_is_made_only_three_times_untimed(tmp_path):
+    def slow(x):
+        with open(tmp_path / "calls", "a") as file:
+            file.write("x")
+        time.sleep(0.55)
+        return x @ x.T
+
+    result = bl.benchmark(slow, X, devices="cpu", max_time=0.1)
+    assert len((tmp_path / "calls").read_text()) == 3 + result.speed["cpu"].calls
+    assert result.compute.macs == 256 and result.memory["cpu"].activations_mib * 2**20 == 64
+    assert result.energy["cpu"].status == "ok"

@@ -36,7 +36,10 @@ def timers(rng, noise, factors, drifts):
 
         def call():
             now_s[0] += (
-                CALL_S * factor * next(own) * math.exp(drifts * (0.3 * math.sin(now_s[0] + phase) + now_s[0] / 50))
+                CALL_S
+                * factor
+                * next(own)
+                * math.exp(drifts * (0.3 * math.sin(now_s[0] + phase) + min(now_s[0], 10) / 50))
             )
 
         return Timer(call, clock=lambda: now_s[0])
@@ -60,7 +63,6 @@ def test_a_speed_up_is_covered_however_often_it_is_looked_at(noise, ratio, round
         found = racing.race(runners, TOLERANCE, limit_s=10, rounds=rounds)[1]
         covered += found.low <= 1 / ratio <= found.high
         wrong += found.verdict not in ("inconclusive", "slower" if ratio > 1.05 else "same" if ratio == 1 else "")
-    print(noise, ratio, covered / TRIALS, wrong / TRIALS)
     assert covered >= 0.93 * TRIALS and wrong <= 0.05 * TRIALS
 
 
@@ -70,5 +72,4 @@ def test_a_latency_is_covered_when_timing_stops_on_a_tight_interval(noise):
     for _ in range(TRIALS):
         samples = sample_until_tight(*timers(rng, NOISES[noise], (1,), drifts=False), limit_s=10)
         covered += abs(np.median(samples) - CALL_S) <= median_half_width(samples)
-    print(noise, covered / TRIALS)
     assert covered >= 0.93 * TRIALS
