@@ -7,15 +7,16 @@ __all__ = ['is_quantized', 'ensure_not_replicated', 'ensure_device_supported', '
 
 # %% ../nbs/00_core.ipynb #ed94e598
 import re
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.ao.nn import quantized
 
 from .base.errors import UnsupportedDeviceError
-from .devices.device import Device, available_devices
+from .devices.device import Device
 from .model.private.torchscript import graph_nodes, is_script
-from .model.reach import attributes_of, named_modules, reachable, reachable_tensors, root_modules
+from .model.reach import attributes_of, named_modules, reachable, root_modules
 from .model.weights import is_packed
 
 _all_ = ["available_devices"]
@@ -59,9 +60,9 @@ def _label(part: object, model: object) -> str:
     return f"`{name}`" if name else "The model"
 
 
-def ensure_not_replicated(model: object, target: Device | None = None) -> None:
+def ensure_not_replicated(model: object, target: Device | None = None, parts: Sequence[object] = ()) -> None:
     "Raise if a `DataParallel` would spread a call over several cards, or pull it away from `target`."
-    for part in reachable(model):
+    for part in parts or reachable(model):
         if isinstance(part, nn.DataParallel) and part.device_ids:
             is_elsewhere = target is not None and target.torch_device != part.src_device_obj
             if len(part.device_ids) > 1 or is_elsewhere:
@@ -71,26 +72,26 @@ def ensure_not_replicated(model: object, target: Device | None = None) -> None:
                 )
 
 
-def _spread(model: object) -> set[str]:
+def _spread(model: object, parts: Sequence[object]) -> set[str]:
     "The places that `model` is divided between, if there are several."
-    cards = {str(t.device) for t in reachable_tensors(model) if isinstance(t, nn.Parameter) and not t.is_cpu}
+    cards = {str(t.device) for t in parts if isinstance(t, nn.Parameter) and not t.is_cpu}
     groups = [cards - {"meta"}]
     for module in root_modules(model):
-        groups.append({str(parameter.device) for parameter in module.parameters()} - {"meta"})
+        groups.append({str(parameter.device) for parameter in module.parameters()} - {"meta"} if cards else set())
         groups.append(set(map(str, getattr(module, "hf_device_map", {}).values())))
     return next((places for places in groups if len(places) > 1), set())
 
 
 def ensure_device_supported(model: object, device: str | torch.device) -> None:
     "Raise `UnsupportedDeviceError` if `model` cannot run on `device`, whether or not the device is present."
-    target = Device.parse(device)
-    ensure_not_replicated(model, target)
-    if places := _spread(model):
+    target, parts = Device.parse(device), [*reachable(model)]
+    ensure_not_replicated(model, target, parts)
+    if places := _spread(model, parts):
         raise UnsupportedDeviceError(
             f"The model is divided between {' and '.join(sorted(places))}, and a measurement covers one device. "
             "Load it onto one, or measure each part by itself."
         )
-    for part in reachable(model):
+    for part in parts:
         if isinstance(part, nn.Parameter) and part.is_meta:
             raise UnsupportedDeviceError(
                 "The model's weights are on the meta device, so it cannot run. "

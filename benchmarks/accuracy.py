@@ -109,7 +109,7 @@ def time_one_library(name: str) -> None:
 def time_to_an_answer() -> None:
     header("All five metrics for ResNet-18", "benchmark_lib", "fasterbench", "Ratio", "Target")
     times = zip(in_new_process(__file__, "ours"), in_new_process(__file__, "peer"), strict=True)
-    for name, least, (ours_s, peer_s) in zip(("First call", "Later calls"), (2, 5), times, strict=True):
+    for name, least, (ours_s, peer_s) in zip(("First call", "Later calls"), (2, 6), times, strict=True):
         row(
             name,
             f"{ours_s:.1f} s",

@@ -60,7 +60,12 @@ def _quantize(source: Path, path: Path) -> list[str]:
     logging.disable(logging.WARNING)  # it advises a step that the exporter has taken already
     try:
         quantize_dynamic(
-            graph, path, ["MatMul", "Gemm"], weight_type=QuantType.QInt8, use_external_data_format=is_large
+            graph,
+            path,
+            ["MatMul", "Gemm"],
+            weight_type=QuantType.QInt8,
+            reduce_range=True,
+            use_external_data_format=is_large,
         )
     finally:
         logging.disable(level)

@@ -14,6 +14,7 @@ import pickle
 import sys
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -126,6 +127,8 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.manifest = manifest
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) in (Tensor, nn.Parameter) and not value.is_mkldnn or type(value) is OrderedDict:
+            return NotImplemented
         if isinstance(value, Tensor):
             if reducers.is_parameter_subclass(value):
                 return reducers.reduce_parameter(value)

@@ -6,13 +6,14 @@
 __all__ = ['NO_ROOM_FOR_A_COPY', 'Surroundings', 'import_library', 'search_path', 'pack', 'read_surroundings', 'unpack_job']
 
 # %% ../../nbs/isolation/03_transport.ipynb #5ff97032
+import gc
 import linecache
 import os
 import pickle
 import re
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from operator import attrgetter
@@ -146,7 +147,11 @@ def _pack_state(job: Job, folder: Path) -> set[str]:
 
 def pack(job: Job, folder: Path) -> None:
     "Write `job` into `folder`."
-    libraries = _pack_state(job, folder) | set(job.imports) | vendor_modules()
+    with ExitStack() as undo:
+        if gc.isenabled():  # the pickler keeps all that it makes, so collecting would only double the time
+            gc.disable()
+            undo.callback(gc.enable)
+        libraries = _pack_state(job, folder) | set(job.imports) | vendor_modules()
     other_python = None if job.python == sys.executable else job.python
     cpus = os.sched_getaffinity(0) if sys.platform == "linux" else None
     # Compiled kernels outlive the job's folder, so that the next job need not compile them again.

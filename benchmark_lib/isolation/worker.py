@@ -165,8 +165,7 @@ def _load_and_run(folder: Path, outbox: Outbox, forked: bool) -> None:
         not_started = Failed(None, "unavailable", f"The device could not be started: {error}. {advice}")
         outbox.send(NoRoom() if explain(error).status == "out_of_memory" else not_started)
         return
-    gc.freeze()  # the collector would otherwise walk, and in a fork copy, every imported object
-    gc.enable()
+    gc.disable()
     outbox.send(Working("loading"))
     try:
         job = unpack_job(folder)
@@ -174,6 +173,8 @@ def _load_and_run(folder: Path, outbox: Outbox, forked: bool) -> None:
         is_full = explain(error).status == "out_of_memory"
         outbox.send(NoRoom() if is_full else Unsendable(f"{type(error).__name__}: {error}"))
         return
+    gc.freeze()  # the collector would otherwise walk, and in a fork copy, every imported object and the model
+    gc.enable()
     # The caller's filters decide what is shown, so the worker passes on every warning once.
     warnings.simplefilter("default")
     warnings.showwarning = outbox.show_warning  # type: ignore[assignment]

@@ -23,9 +23,10 @@ from ..profilers.watching import OpWatcher
 # %% ../../nbs/jobs/02_placement.ipynb #9f8e9279
 def home_device(model: object, inputs: Inputs) -> Device:
     "Where the model is now or, if it holds nothing, where its inputs are."
-    tensors = reachable_tensors(model)
-    parameters = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
-    candidates = [*parameters, *tensors, *tensors_in((inputs.args, inputs.kwargs))]
+    for part in reachable(model):
+        if isinstance(part, nn.Parameter):
+            return Device.of(part)
+    candidates = [*reachable_tensors(model), *tensors_in((inputs.args, inputs.kwargs))]
     return Device.of(candidates[0]) if candidates else Device.parse("cpu")
 
 

@@ -127,13 +127,14 @@ class _Placing:
     def _place(self) -> Step:
         model, inputs, options, device = self.subject.model, self.subject.inputs, self.subject.options, self.device
         options.setup.workload.ensure_supported(model)
-        ensure_not_replicated(model)  # its threads would escape the count
         try:
             self._guard()
         except BenchmarkError:  # it can still be counted where it is
             device = None
         if device:
             move_model(model, device)
+        else:
+            ensure_not_replicated(model)  # its threads would escape the count
         device = device or home_device(model, inputs)
         target, is_own_copy = device.torch_device, self.owns_process and self.is_alone
 

@@ -66,8 +66,8 @@ def attributes_of(module: nn.Module) -> dict[str, Any]:
     plain = {
         name: value
         for name, value in vars(module).items()
-        if name not in ("_parameters", "_buffers", "_modules")
-        and "_hooks" not in name
+        if "_hooks" not in name
+        and name not in ("_parameters", "_buffers", "_modules")
         and type(value) not in ProxyTypes
     }
     return {name: value for table in (*tensor_tables(module), plain) for name, value in table.items()}
@@ -83,6 +83,9 @@ def _holds_tensors(value: object, depth: int = 4) -> bool:
     return any(_holds_tensors(item, depth - 1) for item in items)
 
 # %% ../../nbs/model/00_reach.ipynb #3eb11158
+_ATOMS = (str, int, bool, float, type(None))
+
+
 def _members_used(cls: type, *entries: str) -> list[object]:
     "The user's methods and class attributes that calling an instance can lead to, inherited ones too."
     owners, names, found = [vars(base) for base in cls.__mro__], list(entries), list[object]()
@@ -98,10 +101,15 @@ def _members_used(cls: type, *entries: str) -> list[object]:
     return found
 
 
-def _referents(value: object) -> Iterable[object]:
+def _referents(value: object, classes_seen: set[type]) -> Iterable[object]:
     if isinstance(value, nn.Module):
-        code = [*_members_used(type(value), "forward", "__call__"), *filter(is_user_function, forward_hooks(value))]
-        return [*attributes_of(value).values(), *value.children(), *code]
+        code = [] if type(value) in classes_seen else _members_used(type(value), "forward", "__call__")
+        classes_seen.add(type(value))
+        code += filter(is_user_function, forward_hooks(value))
+        held = [item for item in attributes_of(value).values() if type(item) not in _ATOMS]
+        return [*held, *value.children(), *code]
+    if type(value) in (Tensor, nn.Parameter):
+        return []
     if (owner := script_method_owner(value)) is not None:
         return [owner]
     if isinstance(value, dict):
@@ -130,16 +138,16 @@ def reachable(
 ) -> Iterator[object]:
     "`root` and everything it leads to, each object once."
     seen: dict[int, object] = {}  # holding each object keeps its id from being reused
-    pending = deque([root])
+    pending, classes_seen = deque([root]), set[type]()
     while pending:
         value = pending.popleft()
         # A weak proxy raises when it is asked anything, once its object has gone.
-        if type(value) in ProxyTypes or isinstance(value, str | int | float | None) or id(value) in seen:
+        if type(value) in ProxyTypes or isinstance(value, _ATOMS) or id(value) in seen:
             continue
         seen[id(value)] = value
         yield value
         if into_modules or not isinstance(value, nn.Module):
-            pending.extend(_referents(value))
+            pending.extend(_referents(value, classes_seen))
 
 
 def reachable_tensors(root: object) -> list[Tensor]:
@@ -150,6 +158,8 @@ def reachable_tensors(root: object) -> list[Tensor]:
 def root_modules(model: object) -> list[nn.Module]:
     "The modules that `model` is or holds, leaving out any that lies inside another."
     found = [value for value in reachable(model, into_modules=False) if isinstance(value, nn.Module)]
+    if len(found) < 2:
+        return found
     inner = {id(child) for module in found for child in module.modules() if child is not module}
     return [module for module in found if id(module) not in inner]
 

@@ -41,14 +41,20 @@ def data_key(tensor: Tensor) -> object:
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
         return id(tensor)
     # A transposed or reshaped view of a whole block is the same elements. One with gaps is known by its layout.
-    has_gaps = tensor.numel() and _span(tensor)[1] - _span(tensor)[0] != tensor.numel() * tensor.element_size()
+    has_gaps = not tensor.is_contiguous() and tensor.numel() and _extent(tensor) != tensor.numel()
     layout = sorted(zip(tensor.stride(), tensor.shape, strict=True)) if has_gaps else []
     return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.numel(), *layout
 
 # %% ../../nbs/model/02_storages.ipynb #064237a6
+def _extent(view: Tensor) -> int:
+    if view.is_contiguous():
+        return view.numel()
+    return 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+
+
 def _span(view: Tensor) -> tuple[int, int]:
-    length = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
-    return int(view.storage_offset()) * view.element_size(), int(view.storage_offset() + length) * view.element_size()
+    start, width = int(view.storage_offset()), view.element_size()
+    return start * width, (start + _extent(view)) * width
 
 
 class Tally:

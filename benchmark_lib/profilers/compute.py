@@ -130,14 +130,17 @@ def _undispatched_ops(model: object) -> set[str]:
     return {kind for kind in kinds if re.fullmatch(r"prim::\w*(conv|linear|Group)\w*", kind)}
 
 
+def _needs_fused_path(step: Step) -> bool:
+    return any(tensor.is_nested for tensor in tensors_in((step.sample.args, step.sample.kwargs)))
+
+
 def count_macs(step: Step, counter: MacCounter, timer: OpTimer | None = None) -> tuple[ComputeRecord, object]:
     "Run `step` once under `counter`, without its backend, and give the count and the output."
     step.feed.reset()
     sample, values = step.sample, MetaValues() if step.device.type == "meta" else nullcontext()
     call = step.eager().work.bind(values.with_values(sample) if isinstance(values, MetaValues) else sample)
-    needs_fused_path = any(tensor.is_nested for tensor in tensors_in((step.sample.args, step.sample.kwargs)))
     timing = timer.timing(sample) if timer else nullcontext()
-    with changed_settings(mha_fastpath=needs_fused_path), values, timing, counter.watching():
+    with changed_settings(mha_fastpath=_needs_fused_path(step)), values, timing, counter.watching():
         output = call()
     uncounted, notes = tuple(sorted(counter.uncounted | _undispatched_ops(step.model))), []
     if uncounted:
@@ -183,8 +186,9 @@ class Compute(Metric):
     def measure(self, step: Step) -> ComputeRecord:
         if isinstance(step.model, ModelFile):
             return ComputeRecord(reason="MACs are counted from torch's ops, and this file runs none.")
-        # A long call is counted and timed at once.
-        timer = OpTimer() if step.memo.first_call_s >= LONG_CALL_S and len(step.feeds) == 1 else None
+        # A long call is counted and timed at once, unless the timer would bar it from the only path that it has.
+        is_long = step.memo.first_call_s >= LONG_CALL_S and len(step.feeds) == 1
+        timer = OpTimer() if is_long and not _needs_fused_path(step) else None
         counts = [(one.feed, count_macs(one, MacCounter(), timer)[0]) for one in survey(step)]
         record, found = _mean_count(step, counts), coverage_of(step.eager(), timer)
         notes = [f"{found.outside} That work is not counted."] * bool(found.outside) + [found.free] * bool(found.free)

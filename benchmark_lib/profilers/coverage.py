@@ -101,7 +101,8 @@ def _judge(step: Step, timer: OpTimer) -> Coverage:
         if outside_s > max(timer.inside_s, _LEAST_UNWATCHED_S):
             return Coverage(_OUTSIDE, takes_data_from_outside=True)
     is_slow = timer.gaps_s - _WATCHING_S * timer.ops > max(timer.inside_s, _LEAST_S)
-    if is_slow and (on_host or not timer.ops):  # a device may be busy during the gaps
+    # A device may be busy during the gaps, and a busy machine may have made them.
+    if is_slow and (on_host or not timer.ops) and (timer.is_long() or min(step.timer().round(most=5)) > _LEAST_S):
         return Coverage(_OUTSIDE)
     counted_s = timer.times_s.pop("", 0.0)
     if on_host and timer.inside_s - counted_s - _WATCHING_S * timer.ops > max(counted_s, _LEAST_S):
@@ -118,7 +119,7 @@ def coverage_of(
     found, step = Coverage(), step.each()[0]
     if (key := (step.feed.index, step.work.forward is None)) in step.memo.coverage or step.device.type == "meta":
         return cast(Coverage, step.memo.coverage.get(key, found))
-    with suppress(RuntimeError):  # a model that cannot be watched has failed to be counted already
+    with suppress(RuntimeError, AssertionError):  # a model that cannot be watched has failed to be counted already
         found = _judge(step, timer := timer or _timed(step))
         if found != Coverage() and not timer.is_long():
             found = _judge(step, _timed(step))

@@ -198,7 +198,7 @@ def test_a_backend_is_prepared_once_and_its_fault_is_its_own(tmp_path, fault, st
 
 
 def test_the_default_budget_grows_with_the_cost_and_a_given_one_does_not(monkeypatch):
-    monkeypatch.setattr("benchmark_lib.jobs.race.race", lambda runners, *_: race(runners, 0.02, 0, rounds=1))
+    monkeypatch.setattr("benchmark_lib.jobs.race.race", lambda runners, *_: race(runners, 0.02, 1, rounds=1))
     candidates = {name: lambda: time.sleep(0.02) for name in "abcdef"}
     for options, grows in ({}, True), ({"max_time": 10}, False):
         found = bl.compare(candidates, metrics="speed", devices="cpu", isolate=False, warmup=0, **options)

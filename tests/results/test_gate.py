@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 import benchmark_lib as bl
-from benchmark_lib.records.metrics import SpeedRecord
+from benchmark_lib.records.judgements import Agreement, Speedup
+from benchmark_lib.records.metrics import BUSY, SpeedRecord
 
 PATH = Path(__file__).parents[1] / "fixtures/result.v1.json"
 
@@ -121,7 +122,7 @@ def test_lower_bounds_that_leave_out_the_same_are_compared(baseline):
 
 
 def test_a_baseline_of_zero(baseline):
-    with pytest.raises(AssertionError, match=r"p50_ms rose from 0 to 10\.$"):
+    with pytest.raises(AssertionError, match=r"p50_ms rose from 0 to 10\. To judge"):
         bl.check(baseline, baseline=with_speed(baseline, p50_ms=0.0, p50_high_ms=0.0))
 
 
@@ -138,3 +139,33 @@ def test_wrong_outputs_neither_pass_nor_win(baseline):
     with pytest.raises(AssertionError, match="does not match eager"):
         bl.check(wrong, {"speed_cpu_p50_ms": 20})
     assert bl.Sweep(results=[wrong, baseline]).best() is baseline
+
+
+def test_a_timing_from_a_busy_machine_is_not_judged_but_its_exact_figures_are(baseline):
+    busy = with_speed(baseline, p50_ms=30.0, notes=(f"{BUSY}.",))
+    with pytest.warns(bl.BenchmarkWarning, match="cannot be judged.*compare_revisions"):
+        bl.check(busy, baseline=baseline)
+        with pytest.raises(AssertionError, match="1 breach"):
+            bl.check(replace(busy, size=replace(busy.size, num_params=341)), baseline=baseline)
+
+
+def test_a_comparison_is_judged_by_its_verdict_its_outputs_and_its_exact_figures(baseline):
+    base = replace(baseline, speed={"cpu": baseline.speed["cpu"]}, memory={}, energy={})
+
+    def check(ends=(0.99, 1.01), verdict="same", agrees=True, **changes):
+        speedup = Speedup(value=sum(ends) / 2, low=ends[0], high=ends[1], verdict=verdict)
+        results = {"base": base, "head": replace(with_speed(base, p50_ms=99.0), **changes)}
+        agreement = {"head": Agreement(agrees=agrees, max_abs_error=0.5)}
+        bl.check(bl.Comparison(results=results, speedups={"head": {"cpu": speedup}}, agreement=agreement))
+
+    check()
+    check((1.2, 1.4), "faster", size=replace(base.size, num_params=1))
+    with pytest.warns(bl.BenchmarkWarning, match="inconclusive"):
+        check((0.9, 1.0), "inconclusive")
+    for changes, says in [
+        ({"ends": (0.7, 0.9), "verdict": "slower"}, r"slower on cpu: its latency changed by \+25.0%"),
+        ({"agrees": False}, "outputs disagree"),
+        ({"size": replace(base.size, num_params=341)}, "size_num_params rose from 340 to 341"),
+    ]:
+        with pytest.raises(AssertionError, match=says):
+            check(**changes)

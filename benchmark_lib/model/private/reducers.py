@@ -9,6 +9,7 @@ __all__ = ['Reduction', 'set_attributes', 'pickles_itself', 'python_hooks', 'red
 
 # %% ../../../nbs/model/private/02_reducers.ipynb #b151d2f0
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -45,6 +46,10 @@ def python_hooks(wrapper: object) -> dict[str, Any]:
     return tables if not all(map(is_script, hooks)) else {}
 
 
+def _fill_module(module: object, state: tuple[dict[str, Any], list[str]]) -> None:
+    set_attributes(module, state[0] | {name: OrderedDict() for name in state[1]})
+
+
 def reduce_module(module: nn.Module) -> Reduction:
     "A module as its class and its attributes, exactly."
     attributes = dict(vars(module))
@@ -55,7 +60,11 @@ def reduce_module(module: nn.Module) -> Reduction:
             attributes["validate_inputs"] = False
     if type(module).__name__ == "GuardsFn":  # an exported module's input checks, wrapped for the compiler's sake
         attributes["forward"] = inspect.getclosurevars(module.forward).nonlocals.get("func", module.forward)
-    return _blank, (type(module),), attributes, None, None, set_attributes
+    # A dozen empty tables for each module would be most of the work of pickling a large model.
+    empty = [
+        name for name, table in attributes.items() if type(table) is OrderedDict and "_hooks" in name and not table
+    ]
+    return _blank, (type(module),), (attributes | dict.fromkeys(empty), empty), None, None, _fill_module
 
 # %% ../../../nbs/model/private/02_reducers.ipynb #17a27ca1
 def is_parameter_subclass(tensor: torch.Tensor) -> bool:

@@ -1,0 +1,101 @@
+"""How long the large jobs take, and where their time goes. Name parts to run only those."""
+
+import statistics
+import sys
+import tempfile
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+from common import header, row, seconds, target
+from comparing import X, chain
+from torch import nn
+
+import benchmark_lib as bl
+
+
+def timed(work):
+    found = []
+    return seconds(lambda: found.append(work())), found[0]
+
+
+def slow_model() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        (log := Path(folder, "calls")).touch()
+
+        def model(x):
+            log.write_text(log.read_text() + "x")
+            return sum((x @ x).sum() for _ in range(12))
+
+        speed = bl.benchmark(model, torch.randn(2048, 2048), devices="cpu").speed["cpu"]
+        untimed = len(log.read_text()) - speed.calls
+    row(
+        f"Untimed calls of a {speed.p50_ms / 1e3:.1f} s model, for all five metrics", untimed, target("3", untimed <= 3)
+    )
+
+
+def many_candidates() -> None:
+    candidates = {str(n): chain(11 if n == 17 else 10) for n in range(30)}
+    time_s, found = timed(partial(bl.compare, candidates, X, devices="cpu"))
+    verdicts = [found.speedup(name).verdict for name in candidates]
+    row(f"30 candidates of {found.results['0'].speed['cpu'].p50_ms:.1f} ms", f"{time_s:.0f} s", "")
+    odd, unsure = verdicts.pop(17), verdicts.count("inconclusive")
+    row("The one with 10% more work", odd, target("slower", odd == "slower"))
+    row("Others inconclusive", unsure, target("at most 8", unsure <= 8))
+    row("Others called faster or slower", verdicts.count("faster") + verdicts.count("slower"), "")
+
+
+def five_variants() -> None:
+    from transformers import DistilBertConfig, DistilBertForSequenceClassification
+
+    model, ids = DistilBertForSequenceClassification(DistilBertConfig()).eval(), torch.randint(1000, (1, 64))
+    candidates = {"float": model, "int8": torch.ao.quantization.quantize_dynamic(model)}
+    candidates |= {"bf16": bl.Candidate(model, precision="bf16")}
+    candidates |= {name: bl.Candidate(model, backend=name) for name in ("compile", "onnxruntime")}
+    time_s, found = timed(partial(bl.compare, candidates, ids, devices="cpu"))
+    speeds = [result.speed["cpu"] for result in found.results.values()]
+    preparing_s = sum(speed.prepare_ms for speed in speeds if speed.prepare_ms > 0) / 1e3
+    calls_s = sum(speed.mean_ms * speed.calls for speed in speeds) / 1e3
+    share = calls_s / (time_s - preparing_s)
+    row("Five variants of DistilBERT", f"{time_s:.0f} s: {preparing_s:.0f} preparing, {calls_s:.0f} in timed calls", "")
+    row("Timed calls, as a share of all but the preparing", f"{share:.0%}", target("50%", share >= 0.5))
+
+
+def many_modules() -> None:
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)) for _ in range(5000)))
+    time_s, result = timed(partial(bl.benchmark, model, torch.randn(2, 8), devices="cpu"))
+    passes = 1e3 * time_s / result.speed["cpu"].p50_ms
+    row("All five metrics for 20,000 modules", f"{time_s:.1f} s, or {passes:.0f} forward passes", "")
+
+
+def spinning() -> None:
+    """The latency of a model that takes turns with another runtime, over that beside a twin of its own."""
+    from benchmark_lib.sensors.spinning import Pools
+
+    model = chain(20)
+    run = partial(bl.compare, sample=X, metrics="speed", devices="cpu", isolate=False, max_time=1, tolerance=1e-6)
+    with tempfile.TemporaryDirectory() as folder:
+        bl.measure_speed(model, X, backend=bl.OnnxRuntime(keep=(file := Path(folder, "model.onnx"))))
+
+        def bias(waits: bool) -> float:
+            with nullcontext() if waits else mock.patch.object(Pools, "_wait_for"):
+                mixed, alone = (run({"a": model, "b": other}).results["a"].speed["cpu"] for other in (file, model))
+            return mixed.p50_ms / alone.p50_ms - 1
+
+        biases = zip(*([bias(False), bias(True)] for _ in range(9)), strict=True)
+    for how, values in zip(("without", "with"), biases, strict=True):
+        row(
+            f"Eager's latency beside ONNX Runtime, {how} waiting for its threads",
+            f"{statistics.median(values):+.0%}",
+            "",
+        )
+
+
+if __name__ == "__main__":
+    header("Case", "Measured", "Target")
+    bl.benchmark(nn.ReLU(), X, devices="cpu", max_time=0.1)  # which starts the server
+    for part in (slow_model, many_candidates, five_variants, many_modules, spinning):
+        if part.__name__ in sys.argv or not sys.argv[1:]:
+            part()
