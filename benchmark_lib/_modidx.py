@@ -519,6 +519,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'benchmark_lib/base/stats.py'),
                                           'benchmark_lib.base.stats.drift': ('base/stats.html#drift', 'benchmark_lib/base/stats.py'),
                                           'benchmark_lib.base.stats.interval': ('base/stats.html#interval', 'benchmark_lib/base/stats.py'),
+                                          'benchmark_lib.base.stats.interval_over_runs': ( 'base/stats.html#interval_over_runs',
+                                                                                           'benchmark_lib/base/stats.py'),
                                           'benchmark_lib.base.stats.mean_of': ('base/stats.html#mean_of', 'benchmark_lib/base/stats.py'),
                                           'benchmark_lib.base.stats.median_half_width': ( 'base/stats.html#median_half_width',
                                                                                           'benchmark_lib/base/stats.py'),

@@ -6,14 +6,18 @@ import tempfile
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
+import numpy as np
+import shipping
 import torch
 from common import header, row, seconds, target
 from comparing import X, chain
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.jobs.race import Runner
+from benchmark_lib.profilers.timing import Timer
+from benchmark_lib.sensors.spinning import Pools
 
 
 def timed(work):
@@ -71,26 +75,19 @@ def many_modules() -> None:
 
 
 def spinning() -> None:
-    """The latency of a model that takes turns with another runtime, over that beside a twin of its own."""
-    from benchmark_lib.sensors.spinning import Pools
-
-    model = chain(20)
-    run = partial(bl.compare, sample=X, metrics="speed", devices="cpu", isolate=False, max_time=1, tolerance=1e-6)
+    """Each runtime's latency in the turn after the other's, over that in the turn after its own."""
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))).requires_grad_(False)
     with tempfile.TemporaryDirectory() as folder:
-        bl.measure_speed(model, X, backend=bl.OnnxRuntime(keep=(file := Path(folder, "model.onnx"))))
-
-        def bias(waits: bool) -> float:
-            with nullcontext() if waits else mock.patch.object(Pools, "_wait_for"):
-                mixed, alone = (run({"a": model, "b": other}).results["a"].speed["cpu"] for other in (file, model))
-            return mixed.p50_ms / alone.p50_ms - 1
-
-        biases = zip(*([bias(False), bias(True)] for _ in range(9)), strict=True)
-    for how, values in zip(("without", "with"), biases, strict=True):
-        row(
-            f"Eager's latency beside ONNX Runtime, {how} waiting for its threads",
-            f"{statistics.median(values):+.0%}",
-            "",
-        )
+        bl.measure_speed(model, shipping.X, backend=bl.OnnxRuntime(keep=(file := Path(folder, "model.onnx"))))
+        calls = {"Eager": partial(model, shipping.X), "ONNX Runtime": shipping.plain_onnx(file)}
+    for how, turn in (("without", lambda _: nullcontext(False)), ("with", Pools().turn)):
+        runners = [Runner(Timer(call)) for call in calls.values()]
+        for index in [0, 0, 1, 1] * 100:
+            with turn(index) as has_waited:
+                runners[index].take_turn(3, has_waited)
+        for name, runner in zip(calls, runners, strict=True):
+            bias = statistics.median(np.divide(runner.rounds_s[::2], runner.rounds_s[1::2])) - 1
+            row(f"{name} after the other runtime, {how} waiting for its threads", f"{bias:+.0%}", "")
 
 
 if __name__ == "__main__":

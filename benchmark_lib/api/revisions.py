@@ -26,7 +26,7 @@ from .measure import lists_options
 from .sides import Imports, Side
 from ..base.checks import check_positive
 from ..base.progress import Progress
-from ..base.stats import RISK, Looks, interval
+from ..base.stats import RISK, Looks, Timings, interval_over_runs
 from ..devices.device import Device
 from ..files.text import FilePath
 from ..jobs.duel import Duel, meeting_place, pooled
@@ -77,15 +77,13 @@ def _time_on(
     device: Device, versions: dict[str, _Version], imports: set[str], tolerance: float, progress: Progress
 ) -> Speedup:
     "Head's speed-up, from fresh pairs of processes until it is settled. The outcomes get the timings."
-    effort, parts, ratios = versions["base"].side.options.effort, defaultdict[str, list[Any]](list), list[float]()
+    effort, parts, ratios = versions["base"].side.options.effort, defaultdict[str, list[Any]](list), list[Timings]()
     started_s, looks, start_up_s = time.monotonic(), Looks(effort.max_time / 5, effort.max_time), 0.0
     shares = [len(share) for share in np.array_split(range(effort.steps or 0), _LEAST_PAIRS) if len(share)]
     while True:
         # Where a process is slow to start, it is given longer to earn that.
-        length_s, began_s = (
-            max(effort.max_time / _PAIRS_WANTED, min(start_up_s, effort.max_time / _LEAST_PAIRS) / 2),
-            time.monotonic(),
-        )
+        length_s = max(effort.max_time / _PAIRS_WANTED, min(start_up_s, effort.max_time / _LEAST_PAIRS) / 2)
+        began_s = time.monotonic()
         position = sum(len(part.speed.samples_ms) for part in parts["base"])
         duel = Duel(Path(), len(ratios) % 2 == 0, length_s, shares.pop() if shares else None, position)
         found = _duel(versions, duel, device, imports, progress)
@@ -97,12 +95,12 @@ def _time_on(
             return Speedup()
         for name, record in found.items():
             parts[name].append(record)
-        ratios.append(float(np.median(np.log(np.divide(found["base"].rounds_s, found["head"].rounds_s)))))
+        ratios.append(np.log(np.divide(found["base"].rounds_s, found["head"].rounds_s)))
         start_up_s, elapsed_s = time.monotonic() - began_s - length_s, time.monotonic() - started_s
         is_last = not shares if effort.steps else len(ratios) >= _LEAST_PAIRS and elapsed_s >= effort.max_time
         if is_last or (not effort.steps and len(ratios) >= _LEAST_PAIRS and looks.is_due(elapsed_s)):
             risk = looks.early_risk if not is_last else RISK if effort.steps else looks.last_risk
-            speedup = judge(*interval(ratios, risk, blocks=len(ratios)), tolerance)
+            speedup = judge(*interval_over_runs(ratios, risk), tolerance)
             if is_last or is_settled(speedup, tolerance):
                 break
     for name, own in versions.items():  # the two were prepared at the same time, so those figures are from before

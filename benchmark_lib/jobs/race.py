@@ -25,6 +25,7 @@ from ..records.judgements import Speedup
 from ..records.metrics import SpeedRecord
 from ..records.record import Record
 from ..sensors.spinning import Pools
+from ..sensors.yardstick import Yardstick
 
 # %% ../../nbs/jobs/06_race.ipynb #69f56206
 def judge(log_ratio: float, half_width: float, tolerance: float) -> Speedup:
@@ -37,8 +38,8 @@ def judge(log_ratio: float, half_width: float, tolerance: float) -> Speedup:
 
 
 def paired_speedup(baseline_s: Timings, other_s: Timings, tolerance: float, risk: float = RISK) -> Speedup:
-    "The speed-up from the two models' latencies in each round that the other took part in."
-    return judge(*interval(np.log(np.asarray(baseline_s)[: len(other_s)] / np.asarray(other_s)), risk), tolerance)
+    "The speed-up from the two models' latencies in each round."
+    return judge(*interval(np.log(np.divide(baseline_s, other_s)), risk), tolerance)
 
 
 def is_settled(speedup: Speedup, tolerance: float) -> bool:
@@ -48,16 +49,15 @@ def is_settled(speedup: Speedup, tolerance: float) -> bool:
 
 # %% ../../nbs/jobs/06_race.ipynb #aa2f0e50
 _TURN_S, _LONG_CALL_S = 0.002, 0.1
-_LEAST_CALLS, _MOST_CALLS = 3, 100  # in a turn; with fewer, much of the time would go to the untimed call
+_SHORT_CALL_S, _MOST_CALLS = 0.005, 100
+_WAKING_S = 0.02  # for a core that has been idle to come back to speed
 
 
 def calls_in_turn(latency_s: float) -> int:
     "How many calls of that length one turn times."
-    return (
-        1
-        if latency_s >= _LONG_CALL_S
-        else min(max(math.ceil(_TURN_S / max(latency_s, 1e-9)), _LEAST_CALLS), _MOST_CALLS)
-    )
+    if latency_s < _SHORT_CALL_S:  # noise comes in bursts, so many short turns beat a few long ones
+        return min(math.ceil(_TURN_S / max(latency_s, 1e-9)), _MOST_CALLS)
+    return 3 if latency_s < _LONG_CALL_S else 1  # or half of a long wait would go to untimed calls
 
 
 @dataclass
@@ -74,11 +74,14 @@ class Runner:
         "The typical call of the latest rounds."
         return statistics.median(self.rounds_s[-9:]) if self.rounds_s else self.expected_s
 
-    def take_turn(self, calls: int) -> None:
+    def take_turn(self, calls: int, after_a_wait: bool = False) -> None:
         "Time that many calls."
         with self.turn():
-            if self.latency_s() < _LONG_CALL_S:
+            awake_s = self.timer.clock() + _WAKING_S * after_a_wait
+            while self.latency_s() < _LONG_CALL_S:
                 self._call_untimed()
+                if self.timer.clock() >= awake_s:
+                    break
             samples = self.timer.exactly(calls)
         self.samples_s += samples
         is_varied = isinstance(self.timer.call, Rotation)
@@ -94,32 +97,32 @@ class Runner:
 
 # %% ../../nbs/jobs/06_race.ipynb #f7f012c6
 _FIRST_LOOK_S, _LEAST_ROUNDS = 0.5, 3
-_ROUNDS_TO_LOOK = 2 * BLOCKS
+_ROUNDS_TO_LOOK, _GROUP = 2 * BLOCKS, 5
 
 
 def race(runners: Sequence[Runner], tolerance: float, limit_s: float, rounds: int | None = None) -> list[Speedup]:
     "Each runner's speed-up over the first, once it is settled, or time is up, or after `rounds`."
     baseline, clock, pools, shuffler = runners[0], runners[0].timer.clock, Pools(), random.Random()
     sizes = [len(runner.timer.call.order) for runner in runners if isinstance(runner.timer.call, Rotation)]
-    started_s, looks, racing, found = (
-        clock(),
-        Looks(_FIRST_LOOK_S, limit_s),
-        list(range(len(runners))),
-        dict[int, Speedup](),
-    )
-    while len(racing) > 1:
+    started_s, looks, racing = clock(), Looks(_FIRST_LOOK_S, limit_s), list(range(1, len(runners)))
+    found, beside_s = {0: judge(0, 0, tolerance)}, {index: list[float]() for index in racing}
+    group_size = len(runners) if rounds or sizes else _GROUP
+    while racing:
         shuffler.shuffle(racing)
         same_calls = 1 if rounds else calls_in_turn(baseline.latency_s()) if sizes else None
-        for index in racing:
-            with pools.turn(index):
-                runners[index].take_turn(same_calls or calls_in_turn(runners[index].latency_s()))
-        elapsed_s, done = clock() - started_s, len(baseline.rounds_s)
+        for group in (racing[start : start + group_size] for start in range(0, len(racing), group_size)):
+            for index in shuffler.sample([0, *group], len(group) + 1):
+                with pools.turn(index) as has_waited:
+                    runners[index].take_turn(same_calls or calls_in_turn(runners[index].latency_s()), has_waited)
+            for index in group:
+                beside_s[index].append(baseline.rounds_s[-1])
+        elapsed_s, done = clock() - started_s, len(beside_s[racing[0]])
         is_last = done >= rounds if rounds else done >= _LEAST_ROUNDS and elapsed_s >= limit_s
         may_look = not rounds and done >= _ROUNDS_TO_LOOK and len(baseline.samples_s) >= max(sizes, default=0)
         if is_last or (may_look and looks.is_due(elapsed_s)):
             risk = RISK if rounds or not may_look else looks.last_risk if is_last else looks.early_risk
-            found |= {i: paired_speedup(baseline.rounds_s, runners[i].rounds_s, tolerance, risk) for i in racing}
-            racing = [i for i in racing if not i or not (is_last or is_settled(found[i], tolerance))]
+            found |= {i: paired_speedup(beside_s[i], runners[i].rounds_s, tolerance, risk) for i in racing}
+            racing = [i for i in racing if not (is_last or is_settled(found[i], tolerance))]
     return [found[index] for index in range(len(runners))]
 
 # %% ../../nbs/jobs/06_race.ipynb #faa09edf
@@ -139,8 +142,9 @@ def warmed_up(sessions: Sequence[Session]) -> tuple[list[Stopwatch], list[Runner
     for session in sessions:
         with session.warm() as step:
             watches.append(Stopwatch(step, warm_up_s=min(max_time / 4 / len(sessions), 0.3)))
+    yardstick = Yardstick()  # one for all, or reading it would take much of a large race
     for watch in watches:
-        watch.start()
+        watch.start(yardstick)
     return watches, [Runner(w.timer, s.warm, w.latency_s) for w, s in zip(watches, sessions, strict=True)]
 
 

@@ -148,10 +148,10 @@ class Stopwatch:
         for listener in step.work.listeners:
             listener.look()
 
-    def start(self) -> None:
+    def start(self, yardstick: Yardstick | None = None) -> None:
         "The calls from here on are the timed ones."
         self.timer.listeners, self.timer.between_rounds = self.step.work.listeners, self._pause
-        self.yardstick, self.load = Yardstick(), Load()
+        self.yardstick, self.load = yardstick or Yardstick(), Load()
         if self.rotation:
             self.rotation.position, self.rotation.log = 0, []
 

@@ -37,18 +37,20 @@ class Pools:
         self.turns, self.restless = Counter[int](), set[str]()
 
     @contextmanager
-    def turn(self, model: int) -> Iterator[None]:
-        "A turn of the model with that number, which starts once no other model's threads are running."
+    def turn(self, model: int) -> Iterator[bool]:
+        "That model's turn, which starts once no other's threads are running. It gives whether that took a wait."
         self.turns[model] += 1
         is_learning = self.turns[model] <= _TURNS_TO_LEARN
-        self._wait_for(running_threads() if is_learning else set().union(*self.left.values()) - self.left[model])
-        yield
+        others = running_threads() if is_learning else set().union(*self.left.values()) - self.left[model]
+        yield self._wait_for(others) and not is_learning
         if is_learning:
             self.left[model] |= running_threads()
 
-    def _wait_for(self, threads: set[str]) -> None:
-        deadline_s = time.perf_counter() + _LONGEST_SPIN_S
+    def _wait_for(self, threads: set[str]) -> bool:
+        deadline_s, has_waited = time.perf_counter() + _LONGEST_SPIN_S, False
         while threads := running_threads(threads - self.restless):
             if time.perf_counter() > deadline_s:
                 self.restless |= threads
             time.sleep(_POLL_S)
+            has_waited = True
+        return has_waited

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from benchmark_lib.base.stats import median_half_width
+from benchmark_lib.base.stats import interval_over_runs, median_half_width
 from benchmark_lib.jobs import race as racing
 from benchmark_lib.profilers.timing import Timer, sample_until_tight
 
@@ -51,7 +51,7 @@ def timers(rng, noise, factors, drifts):
 def seeded_turns(monkeypatch):
     shuffler = random.Random(0)
     monkeypatch.setattr(racing.random, "Random", lambda: shuffler)
-    monkeypatch.setattr(racing.Pools, "turn", lambda *_: nullcontext())
+    monkeypatch.setattr(racing.Pools, "turn", lambda *_: nullcontext(False))
 
 
 @pytest.mark.parametrize("noise", NOISES)
@@ -72,4 +72,14 @@ def test_a_latency_is_covered_when_timing_stops_on_a_tight_interval(noise):
     for _ in range(TRIALS):
         samples = sample_until_tight(*timers(rng, NOISES[noise], (1,), drifts=False), limit_s=10)
         covered += abs(np.median(samples) - CALL_S) <= median_half_width(samples)
+    assert covered >= 0.93 * TRIALS
+
+
+@pytest.mark.parametrize("pairs", [4, 15])
+def test_a_ratio_is_covered_when_each_process_has_its_own_bias_and_noise(pairs):
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(TRIALS):
+        noises = [rng.lognormal(-3, 0.7) * rng.standard_t(2, size=rng.integers(4, 80)) for _ in range(pairs)]
+        centre, half_width = interval_over_runs([noise + rng.normal(0, 0.015) for noise in noises])
+        covered += abs(centre) <= half_width
     assert covered >= 0.93 * TRIALS
