@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['benchmark', 'measure_size', 'measure_compute', 'measure_speed', 'measure_memory', 'measure_energy', 'profile_layers',
-           'compare', 'compare_backends', 'compare_revisions', 'sweep', 'sweep_batch_sizes', 'sweep_threads',
-           'Candidate', 'load', 'check', 'register_macs', 'Inputs', 'Inference', 'Training', 'Generation', 'Compile',
-           'CudaGraph', 'OnnxRuntime', 'AotInductor', 'OpenVino', 'Samples', 'BenchmarkResult', 'Comparison', 'Sweep',
-           'LayerProfile', 'BenchmarkError', 'UnsupportedDeviceError', 'BenchmarkWarning']
+           'compare', 'compare_backends', 'compare_revisions', 'diagnose', 'largest_batch', 'Diagnosis', 'capacity',
+           'Serving', 'Capacity', 'sweep', 'sweep_batch_sizes', 'sweep_threads', 'Candidate', 'load', 'check',
+           'register_macs', 'Inputs', 'Inference', 'Training', 'Generation', 'Compile', 'CudaGraph', 'OnnxRuntime',
+           'AotInductor', 'OpenVino', 'Samples', 'BenchmarkResult', 'Comparison', 'Sweep', 'LayerProfile',
+           'BenchmarkError', 'UnsupportedDeviceError', 'BenchmarkWarning']
 
 # %% ../nbs/05_init.ipynb #6b28b344
 from importlib import import_module
@@ -15,8 +16,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from benchmark_lib.api.candidates import Candidate
+    from benchmark_lib.api.capacity import capacity
     from benchmark_lib.api.compare import compare
     from benchmark_lib.api.compare_backends import compare_backends
+    from benchmark_lib.api.diagnose import diagnose
+    from benchmark_lib.api.largest_batch import largest_batch
     from benchmark_lib.api.measure import (
         benchmark,
         measure_compute,
@@ -38,13 +42,16 @@ if TYPE_CHECKING:
     from benchmark_lib.model.inputs import Inputs
     from benchmark_lib.model.samples import Samples
     from benchmark_lib.profilers.compute import register_macs
+    from benchmark_lib.results.capacity import Capacity
     from benchmark_lib.results.comparison import Comparison
+    from benchmark_lib.results.diagnosis import Diagnosis
     from benchmark_lib.results.gate import check
     from benchmark_lib.results.layer_profile import LayerProfile
     from benchmark_lib.results.loading import load
     from benchmark_lib.results.result import BenchmarkResult
     from benchmark_lib.results.sweep import Sweep
     from benchmark_lib.workloads.generation import Generation
+    from benchmark_lib.workloads.serving import Serving
     from benchmark_lib.workloads.training import Training
     from benchmark_lib.workloads.work import Inference
 
@@ -54,6 +61,12 @@ _MODULES = {
     "api.compare": "compare",
     "api.compare_backends": "compare_backends",
     "api.revisions": "compare_revisions",
+    "api.diagnose": "diagnose",
+    "api.largest_batch": "largest_batch",
+    "results.diagnosis": "Diagnosis",
+    "api.capacity": "capacity",
+    "workloads.serving": "Serving",
+    "results.capacity": "Capacity",
     "api.sweep": "sweep",
     "api.sweep_axes": "sweep_batch_sizes sweep_threads",
     "api.candidates": "Candidate",
@@ -87,6 +100,12 @@ _all_ = [
     "compare",
     "compare_backends",
     "compare_revisions",
+    "diagnose",
+    "largest_batch",
+    "Diagnosis",
+    "capacity",
+    "Serving",
+    "Capacity",
     "sweep",
     "sweep_batch_sizes",
     "sweep_threads",

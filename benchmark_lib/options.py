@@ -81,7 +81,9 @@ class Setup(_Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.workload, Workload):
-            raise TypeError(f"`workload` must be Inference(), Training() or Generation(), not {self.workload!r}.")
+            raise TypeError(
+                f"`workload` must be Inference(), Training(), Generation() or Serving(), not {self.workload!r}."
+            )
         object.__setattr__(self, "backend", _parse_backend(self.backend))
         if self.precision is not None:
             check_choice("precision", self.precision, PRECISIONS)

@@ -7,11 +7,14 @@ __all__ = ['Key', 'EXTRA_PASS_S', 'key_of', 'Outcome', 'report_failures', 'run_s
 
 # %% ../nbs/02_runner.ipynb #4ec9ebd0
 import os
+import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,15 +25,17 @@ from .base.units import MIB, format_bytes, format_count
 from .devices.device import CPU, Device
 from .devices.environment import describe_environment
 from .isolation.watch import NoRoomOnDeviceError, UnsendableError, run_at_once, run_isolated
-from .jobs.events import Described, Emit, Event, Failed, Measured, Working
+from .jobs.events import PARTNER_LOST, Described, Emit, Event, Failed, Measured, NeedsReplicas, Working
 from .jobs.job import Job, run_job
+from .jobs.placement import is_on_meta
 from .jobs.subject import Subject
-from .jobs.tasks import Task
+from .jobs.tasks import Replica, Task
 from .options import Options, Policy
 from .profilers.step import Metric
 from .records.metrics import METRICS
 from .records.record import Record
 from .results.result import BenchmarkResult
+from .sensors.crew import Crew
 from .sensors.host_memory import free_bytes
 
 # %% ../nbs/02_runner.ipynb #f353a1b6
@@ -119,6 +124,7 @@ class _Recorder:
     stage: str = ""
     deadline_s: float = inf  # for an extra pass in this process, where there is no worker to stop
     is_here: bool = False
+    replicas: int = 1  # that the job turned out to need
 
     def __call__(self, event: Event) -> None:
         job, outcome = self.job, self.outcome
@@ -136,6 +142,13 @@ class _Recorder:
             outcome.records[key_of(task, job.device)] = task.record(**event.values)
         elif isinstance(event, Failed):
             self._fail(event.task, event.status, event.reason)
+        elif isinstance(event, NeedsReplicas):
+            self.replicas = event.count
+
+    def from_replica(self, event: Event) -> None:
+        "The failure of another replica is the job's own."
+        if isinstance(event, Failed) and event.reason != PARTNER_LOST:
+            self._fail(None, event.status, f"In one of the replicas: {event.reason}")
 
     def _fail(self, name: str | None, status: Status, reason: str) -> None:
         job = self.job
@@ -179,11 +192,31 @@ def _ran_isolated(job: Job, emit: Emit, timeout_s: float | None, outcome: Outcom
     return False
 
 
+def _run_replicated(recorder: _Recorder, timeout_s: float | None) -> None:
+    job, count = recorder.job, recorder.replicas
+    try:
+        if not recorder.policy.isolate or recorder.is_here or sys.platform == "win32":
+            raise UnsupportedDeviceError(
+                "Replicas are worker processes, so they need `isolate=True` and Linux or macOS."
+            )
+        with tempfile.TemporaryDirectory(prefix="benchmark_lib-") as folder:
+            first, *others = (replace(job, crew=Crew(Path(folder), rank, count)) for rank in range(count))
+            rest = [(replace(other, tasks=[Replica()]), recorder.from_replica) for other in others]
+            run_at_once([(first, recorder), *rest], timeout_s)
+    except BenchmarkError as error:
+        recorder(Failed(None, error.status, str(error)))
+    except UnsendableError as error:
+        recorder(Failed(None, "unsupported", f"Replicas are workers, and the model cannot be sent to one ({error})."))
+    except NoRoomOnDeviceError:
+        recorder(Failed(None, "out_of_memory", f"The device has no room for {count} copies of the model beside yours."))
+
+
 def _run(job: Job, policy: Policy, outcome: Outcome, progress: Progress, label: str) -> None:
-    recorder = _Recorder(job, policy, outcome, progress, label)
+    replicas = 1 if callable(job.subjects) else job.replicas(job.subjects)
+    recorder = _Recorder(job, policy, outcome, progress, label, replicas=replicas)
     limit_s = EXTRA_PASS_S if job.device and job.device.is_extra else None
     with _turn[0]:
-        if not (
+        if replicas == 1 and not (
             policy.isolate and outcome.is_sendable and _ran_isolated(job, recorder, policy.timeout or limit_s, outcome)
         ):
             outcome.setup["isolate"], recorder.is_here, recorder.deadline_s = (
@@ -197,6 +230,8 @@ def _run(job: Job, policy: Policy, outcome: Outcome, progress: Progress, label: 
                 run_job(job, recorder)
             except _OverdueError:
                 outcome.fail(job.tasks, job.device, "skipped", _skipping(f"it took over {limit_s:g} s"))
+        if recorder.replicas > 1:
+            _run_replicated(recorder, policy.timeout or limit_s)
     left = [task for task in job.tasks if key_of(task, job.device) not in outcome.records]
     if 0 < len(left) < len(job.tasks):
         _run(replace(job, tasks=left), policy, outcome, progress, label)
@@ -216,12 +251,13 @@ def run_side_by_side(jobs: Mapping[str, Job], options: Options, progress: Progre
 
 # %% ../nbs/02_runner.ipynb #2bc7f3c0
 def _usable(
-    subjects: Sequence[Subject], devices: Sequence[Device], excluded: Mapping[str, BenchmarkError]
+    subjects: Sequence[Subject], devices: Sequence[Device], excluded: Mapping[str, BenchmarkError], predicts: bool
 ) -> Iterator[tuple[Device, BenchmarkError | None]]:
     for device in devices:
         try:
             for subject in subjects:
-                subject.ensure_supported(device)
+                if not (predicts and is_on_meta(subject.model)):
+                    subject.ensure_supported(device)
             device.ensure_present()
         except BenchmarkError as error:
             yield device, error
@@ -266,7 +302,8 @@ def run_on_devices(
             # The first failure is the one that the other records share.
             records |= {key: record for key, record in earlier.items() if records[key].status != "ok"}
 
-    for device, error in _usable(known, devices if on_device else (), excluded or {}):
+    predicts = all(task.predicts for task in on_device)
+    for device, error in _usable(known, devices if on_device else (), excluded or {}, predicts):
         # The CPU is no extra for a model that can run nowhere else.
         others = {record.status for (_, name), record in outcome.records.items() if name}
         place = replace(device, is_extra=device.is_extra and not others <= {"unsupported", "unavailable"})

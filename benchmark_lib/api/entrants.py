@@ -6,6 +6,7 @@
 __all__ = ['Entrant', 'score_of', 'with_drop']
 
 # %% ../../nbs/api/02_entrants.ipynb #02b89ddd
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,6 +25,7 @@ from ..profilers.step import Metric
 from ..records.judgements import ScoreRecord
 from ..records.record import Record
 from ..runner import Outcome, key_of, run_on_devices
+from ..workloads.serving import Serving
 from ..workloads.work import Inference
 
 # %% ../../nbs/api/02_entrants.ipynb #a10a8521
@@ -49,7 +51,9 @@ class Entrant:
         given = self.subject.options
         isolate = self.outcome.setup.get("isolate", given.policy.isolate)  # what cannot be sent is warned of once
         limits = {"isolate": isolate, "timeout": given.policy.timeout if isolate or not self.outcome.setup else None}
-        options = given.updated(**{"max_time": min(given.effort.max_time, _ALONE_TIME_S), **limits, **changes})
+        is_served = isinstance(given.setup.workload, Serving)  # a load has a length of its own
+        max_time = min(given.effort.max_time, math.inf if is_served else _ALONE_TIME_S)
+        options = given.updated(**{"max_time": max_time, **limits, **changes})
         return run_on_devices(
             [replace(self.subject, options=options)], tasks, devices, options, self.progress, self.name
         )

@@ -19,6 +19,7 @@ from ..jobs.tasks import OnSubject, Race, Ready
 from ..records.judgements import Speedup
 from ..records.metrics import SpeedRecord
 from ..runner import key_of, run_on_devices
+from ..workloads.serving import Serving
 
 # %% ../../nbs/api/03_heats.ipynb #7335324b
 _BETWEEN_RUNS = 0.25
@@ -32,6 +33,8 @@ def speedup_in_turn(baseline: SpeedRecord, other: SpeedRecord, tolerance: float)
 # %% ../../nbs/api/03_heats.ipynb #327d8697
 def obstacle_to_racing(subjects: Sequence[Subject]) -> str:
     "What keeps these subjects from sharing a worker, if anything."
+    if any(isinstance(subject.options.setup.workload, Serving) for subject in subjects):
+        return "would disturb each other's queues"
     kinds = {"isolate": {s.options.policy.isolate for s in subjects}}
     kinds["steady_malloc"] = {s.options.setup.steady_malloc for s in subjects}
     return next((f"differ in `{name}`" for name, values in kinds.items() if len(values) > 1), "")

@@ -42,6 +42,7 @@ from ..profilers.step import Metric
 from ..records.judgements import Speedup
 from ..results.comparison import Comparison
 from ..runner import Outcome, report_failures, run_on_devices, run_side_by_side
+from ..workloads.serving import Serving
 
 # %% ../../nbs/api/09_revisions.ipynb #6dbbfdf8
 REVISIONS_TIME_S = 40.0
@@ -251,6 +252,8 @@ def compare_revisions(
         raise ValueError(
             "Each revision needs its own processes, on Linux or macOS, so `isolate=False` and Windows are out."
         )
+    if isinstance(options.setup.workload, Serving):
+        raise ValueError("Revisions are timed call by call, in turns, which a load cannot be. Leave out `Serving`.")
     chosen = parse_metrics(["speed", *parse_metrics(metrics)])
     places, tolerance = parse_devices(devices)[: 1 if devices is None else None], check_positive("tolerance", tolerance)
     (root, files), programs = _locate(build), _interpreters(pythons)

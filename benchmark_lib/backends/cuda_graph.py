@@ -51,7 +51,35 @@ def _capture(call: Callable[[], object], device: torch.device) -> tuple[torch.cu
         )
     return graph, output
 
-# %% ../../nbs/backends/02_cuda_graph.ipynb #d04765c1
+# %% ../../nbs/backends/02_cuda_graph.ipynb #1261dbaa
+_MOST_GRAPHS = 64
+
+
+def _form(sample: Inputs) -> object:
+    return form_of(sample), *(x.shape for x in tensors_in((sample.args, sample.kwargs)))
+
+
+def _replayer(model: Forward, example: Inputs, device: torch.device) -> Callable[[Inputs], Callable[[], object]]:
+    graph, output = _capture(partial(model, *example.args, **example.kwargs), device)
+    static = tensors_in((example.args, example.kwargs))
+
+    def replay(moves: list[tuple[Tensor, Tensor]]) -> object:
+        originals = [buffer.clone() for buffer, _ in moves]
+        for buffer, given in moves:
+            buffer.copy_(given)
+        graph.replay()
+        answer = map_tensors(Tensor.clone, output) if moves else output  # it may be a view of an input
+        for (buffer, _), original in zip(moves, originals, strict=True):
+            buffer.copy_(original)
+        return answer
+
+    def bind(sample: Inputs) -> Callable[[], object]:
+        pairs = zip(static, tensors_in((sample.args, sample.kwargs)), strict=True)
+        return partial(replay, [pair for pair in pairs if pair[0] is not pair[1]])
+
+    return bind
+
+
 @dataclass(frozen=True)
 class CudaGraph(Backend):
     "The model captured in a CUDA graph."
@@ -66,24 +94,17 @@ class CudaGraph(Backend):
             raise UnsupportedDeviceError('A CUDA graph needs a CUDA device. Pass `devices="cuda"`.')
 
     def prepare(self, model: Forward, samples: Sequence[Inputs], device: torch.device) -> Forward:
-        graph, output = _capture(partial(model, *samples[0].args, **samples[0].kwargs), device)
-        static = tensors_in((samples[0].args, samples[0].kwargs))
-
-        def replay(moves: list[tuple[Tensor, Tensor]]) -> object:
-            originals = [buffer.clone() for buffer, _ in moves]
-            for buffer, given in moves:
-                buffer.copy_(given)
-            graph.replay()
-            answer = map_tensors(Tensor.clone, output) if moves else output  # it may be a view of an input
-            for (buffer, _), original in zip(moves, originals, strict=True):
-                buffer.copy_(original)
-            return answer
+        examples = {_form(sample): sample for sample in reversed(samples)}
+        if len(examples) > _MOST_GRAPHS:
+            raise UnsupportedDeviceError(
+                f"Each shape needs a CUDA graph of its own, and {len(examples)} are over {_MOST_GRAPHS}. Pad them."
+            )
+        replays = {form: _replayer(model, example, device) for form, example in examples.items()}
 
         def bind(sample: Inputs) -> Callable[[], object]:
-            given = tensors_in((sample.args, sample.kwargs))
-            if form_of(sample) != form_of(samples[0]) or [x.shape for x in given] != [x.shape for x in static]:
+            if not (replayer := replays.get(_form(sample))):
                 raise OtherInputsError("A CUDA graph takes only inputs of the shapes that it was captured with.")
-            return partial(replay, [pair for pair in zip(static, given, strict=True) if pair[0] is not pair[1]])
+            return replayer(sample)
 
         hidden = "A CUDA graph replays from a private pool, which hides a call's memory."
         return Prepared(bound_once(samples, bind), hidden_memory=hidden)

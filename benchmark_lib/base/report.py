@@ -38,6 +38,9 @@ _HTML = """\
 <div class="tex2jax_ignore mathjax_ignore" style="font-size:13px;line-height:1.45">
 <div style="font-size:15px;font-weight:600">{{ report.title }}</div>
 <div style="opacity:.7;margin-bottom:6px">{{ report.subtitle }}</div>
+{% for paragraph in report.lead %}
+<div style="font-size:14px;max-width:56em;margin:0 0 8px;overflow-wrap:anywhere">{{ paragraph }}</div>
+{% endfor %}
 <div style="display:flex;flex-wrap:wrap;align-items:flex-start;column-gap:32px">
 {% for table in report.tables %}
 <div style="overflow-x:auto;max-width:100%">
@@ -90,10 +93,11 @@ class Report:
     tables: Sequence[Table] = field(default_factory=list)
     remarks: Sequence[Remark] = field(default_factory=list)
     code: str = ""
+    lead: Sequence[str] = ()  # the answer, in paragraphs that come before the tables
 
     def to_markdown(self) -> str:
         "GitHub-flavoured Markdown."
-        blocks = [f"### {_escaped(self.title)}", _escaped(self.subtitle)]
+        blocks = [f"### {_escaped(self.title)}", _escaped(self.subtitle), *map(_escaped, self.lead)]
         for table in self.tables:
             rule = [":--" if index < table.labels else "--:" for index in range(len(table.header))]
             lines = [map(_escaped, table.header), rule, *(map(_escaped, row) for row in table.rows)]
@@ -119,6 +123,8 @@ class Report:
         )
         for line in filter(None, (self.title, self.subtitle)):
             prose.print(text.Text(printable(line)))
+        for paragraph in self.lead:
+            prose.print("", text.Text(printable(paragraph)), sep="\n")
         for source in self.tables:
             grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
             for index, heading in enumerate(source.header):

@@ -8,13 +8,17 @@ __all__ = ['COMMANDS']
 # %% ../../nbs/cli/03_measuring.ipynb #cca40cf3
 import inspect
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..api.candidates import Candidate
+from ..api.capacity import capacity
 from ..api.compare import compare
+from ..api.diagnose import diagnose
 from ..api.measure import benchmark, profile_layers
 from ..api.naming import load_model
 from ..api.revisions import compare_revisions
@@ -25,6 +29,7 @@ from .specs import parse_inputs
 from ..devices.device import Device, accelerator_kinds, available_devices, default_devices
 from ..files.text import to_json
 from ..model.model_file import ModelFile
+from ..results.exportable import Exportable
 from ..workloads.generation import Generation
 from ..workloads.training import Training
 
@@ -92,6 +97,12 @@ def _diff(arguments: Arguments) -> Reply:
     return text if as_json else f"{text.rstrip()}\n\n{said}", code or gate_code
 
 
+def _ask(question: Callable[..., Exportable], arguments: Arguments) -> Reply:
+    present, spec = presenter(arguments), arguments.pop("model")
+    _take_workload(arguments)
+    return present(question(*_model_and_sample(spec, arguments.pop("inputs"), arguments), **arguments))
+
+
 def _layers(arguments: Arguments) -> Reply:
     trace, saved, as_json = (arguments.pop(flag, None) for flag in ("trace", "save", "json"))
     for path in filter(None, (trace, saved)):
@@ -148,11 +159,13 @@ def _selftest(arguments: Arguments) -> Reply:
     return Report(f"benchmark-lib selftest on {device.name}", "", tables, remarks).to_text(), code
 
 
-COMMANDS = {
+COMMANDS: dict[str, Callable[[Arguments], Reply]] = {
     "run": _run,
     "compare": _compare,
     "diff": _diff,
     "layers": _layers,
+    "capacity": partial(_ask, capacity),
+    "diagnose": partial(_ask, diagnose),
     "devices": _devices,
     "selftest": _selftest,
 }

@@ -36,11 +36,16 @@ def _add_measuring(parser: ArgumentParser) -> None:
     add("-m", "--metrics", **lists, help=f"any of {', '.join(METRICS)} (default: all)")
     add("-d", "--devices", "--device", **lists, help="such as cpu,cuda:1 (default: an accelerator, then the CPU)")
     add("--backend", metavar="NAME", help="such as compile, onnxruntime, aot_inductor or openvino")
-    add("--train", action="store_true", help="measure a training step")
-    add("--generate", type=int, metavar="TOKENS", help="measure generating this many tokens")
     add("--batch-size", type=int, metavar="N", help="for throughput (default: the first input's leading dimension)")
     add("--flush-cache", action="store_true", help="empty the GPU's L2 cache before each timed call")
     add("--country", metavar="CODE", help="for CO2, such as FR (default: the world average)")
+    _add_workload(parser)
+
+
+def _add_workload(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("what a step is (default: a forward pass)").add_argument
+    add("--train", action="store_true", help="measure a training step")
+    add("--generate", type=int, metavar="TOKENS", help="measure generating this many tokens")
 
 
 def _add_output(parser: ArgumentParser) -> None:
@@ -91,6 +96,19 @@ def make_parser() -> ArgumentParser:
     add("--trace", metavar="FILE", help="write a trace for Perfetto")
     add("--save", metavar="FILE", help="write the profile, for show")
     add("--json", action="store_true", help="print a row for each module as JSON")
+    add = command(
+        "diagnose", "say why a model is slow, and what holds its memory", _add_running, _add_workload, _add_output
+    )
+    add("model", help=_MODEL_HELP)
+    add("-d", "--device", help="(default: where the model is)")
+    add = command("capacity", "find how many requests a second fit a latency limit", _add_running, _add_output)
+    add("model", help=_MODEL_HELP)
+    add("--p99-ms", type=float, required=True, metavar="MS", help="the limit, from a request's arrival to its answer")
+    add("--replicas", type=int, metavar="N", help="processes that serve at once (default: 1)")
+    add("--max-batch", type=int, metavar="N", help="the most requests in one call (default: 1)")
+    add("--max-wait-ms", type=float, metavar="MS", help="how long a request may wait for a batch (default: 0)")
+    add("--backend", metavar="NAME", help="such as compile, onnxruntime, aot_inductor or openvino")
+    add("-d", "--device", help="(default: where the model is)")
     command("show", "show or convert a saved file", _add_output)("file")
     add = command("check", "hold a saved result to limits or a baseline, or judge a saved comparison")
     add("file")

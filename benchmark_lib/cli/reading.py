@@ -60,7 +60,7 @@ def show(arguments: Arguments) -> Reply:
 def _one_result(path: str, name: str | None) -> BenchmarkResult:
     results: dict[str, BenchmarkResult] = {result.name: result for result in load(path)._results()}
     if not results:
-        raise ValueError(f"{path} is a layer profile, which has no figures to check.")
+        raise ValueError(f"{path} is a layer profile or another kind of file that has no figures to check.")
     if len(results) == 1:
         return results.popitem()[1]
     check_choice(f"--name for {path}:", name, results)

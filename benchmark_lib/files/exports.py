@@ -40,7 +40,7 @@ def write_github_benchmark(results: Sequence[ResultData], path: FilePath) -> Non
             if "feed" not in declared.views or declared.better != "lower":
                 continue
             if isfinite(entry.exact) and not record._flaw():
-                unit = declared.unit + " (estimate)" * record._is_estimate()
+                unit = declared.unit + record._mark().replace("est.", "estimate")
                 entries.append({"name": f"{result.name}: {key}", "unit": unit, "value": entry.value})
                 if isfinite(high := record._interval(entry.name)[1]):
                     entries[-1]["range"] = f"± {high - entry.value:.3g}"

@@ -7,7 +7,7 @@ __all__ = ['FORMAT', 'VERSION', 'check_header', 'file_text', 'build', 'encode_re
            'decode_comparison']
 
 # %% ../../nbs/files/01_format.ipynb #de60f05f
-from dataclasses import asdict, field, fields, make_dataclass
+from dataclasses import asdict, field, fields, is_dataclass, make_dataclass
 from functools import cache
 from math import nan
 from typing import Any, TypeVar
@@ -93,6 +93,8 @@ def build(kind: type[_T], values: dict[str, Any]) -> _T:
         return {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
 
     nested = {name: [*map(known, value)] for name, value in values.items() if isinstance(value, list)}
+    types = {spec.name: spec.type for spec in fields(kind)}  # type: ignore[arg-type]
+    nested |= {name: known(value) for name, value in values.items() if value and is_dataclass(types.get(name))}
     built: _T = _checked(kind, known(values) | nested)
     return built
 

@@ -27,7 +27,7 @@ from .output import cap_size, describe_death, lines_of, relay, running_line
 from .server import Server, current_server, kill_family
 from .transport import NO_ROOM_FOR_A_COPY, pack
 from .worker import Message, NoRoom, Unsendable, Warned, read_messages
-from ..jobs.events import PARTNER_LOST, Emit, Failed, Measured, Working
+from ..jobs.events import PARTNER_LOST, Emit, Failed, Measured, NeedsReplicas, Working
 from ..jobs.job import Job
 from ..sensors.host_memory import free_bytes
 
@@ -82,6 +82,8 @@ class _Ear:
         else:
             if isinstance(message, Working):
                 self.stage = message.stage or self.stage
+            elif isinstance(message, NeedsReplicas):
+                self.unfinished.clear()
             elif isinstance(message, Measured | Failed):
                 self.unfinished -= {message.task} if message.task else self.unfinished
             self.has_failed |= isinstance(message, Failed)

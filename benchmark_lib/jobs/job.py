@@ -7,7 +7,7 @@ __all__ = ['Job', 'run_job']
 
 # %% ../../nbs/jobs/09_job.ipynb #f93bdf08
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 
 import torch
@@ -15,7 +15,7 @@ import torch
 from ..devices.device import CPU, Device
 from ..devices.environment import describe_environment
 from ..devices.settings import changed_settings
-from .events import Described, Emit, Failed, Measured, Working, explain
+from .events import Described, Emit, Failed, Measured, NeedsReplicas, Working, explain
 from .preserve import Undo, preserved_model, preserved_process
 from .session import Session
 from .subject import Subject
@@ -23,6 +23,7 @@ from .tasks import Task
 from ..model.reach import reachable_tensors
 from ..model.storages import stored_bytes
 from ..records.record import Record
+from ..sensors.crew import Crew
 
 # %% ../../nbs/jobs/09_job.ipynb #a36bdf10
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class Job:
     tasks: Sequence[Task]
     imports: Collection[str] = ()  # slow ones, which a worker's parent can make once for all jobs
     python: str | None = None  # for a job that brings its own code, and takes none of the caller's: what runs it
+    crew: Crew | None = None  # its place among the replicas, once they are known
+
+    def replicas(self, subjects: Sequence[Subject]) -> int:
+        "How many processes must run this at once."
+        serves = self.device and any(task.serves for task in self.tasks)
+        return getattr(subjects[0].options.setup.workload, "replicas", 1) if serves else 1
 
     def tensors(self) -> list[torch.Tensor]:
         "The tensors of the subjects that exist already."
@@ -83,6 +90,8 @@ def run_job(job: Job, emit: Emit, owns_process: bool = False) -> None:
             if not owns_process:
                 undo.enter_context(preserved_process(job.accelerator()))
             subjects = job.subjects() if callable(job.subjects) else job.subjects
+            if not job.crew and (replicas := job.replicas(subjects)) > 1:
+                return emit(NeedsReplicas(replicas))
             setups = [subject.options.setup for subject in subjects]
             if not owns_process:
                 held = [(s.held(), s.options.setup.workload) for s in subjects]
@@ -93,7 +102,11 @@ def run_job(job: Job, emit: Emit, owns_process: bool = False) -> None:
             failure = explain(error)
             emit(Failed(None, failure.status, str(failure)))
             return
-        sessions = [Session(subject, job.device, emit, owns_process, len(subjects) == 1) for subject in subjects]
+        undo.callback((crew := job.crew or Crew()).dismiss)
+        if crew.size > 1:
+            share = max((setups[0].threads or torch.get_num_threads()) // crew.size, 1)
+            subjects = [replace(subject, options=subject.options.updated(threads=share)) for subject in subjects]
+        sessions = [Session(subject, job.device, emit, owns_process, len(subjects) == 1, crew) for subject in subjects]
         for session in sessions:
             if not owns_process:
                 undo.callback(session.close)

@@ -38,6 +38,8 @@ from ..model.reach import reachable_tensors
 from ..model.samples import label_hint
 from ..profilers.meta_values import steers
 from ..profilers.step import FirstCall, Metric, Step, survey
+from ..profilers.under_load import full_batches
+from ..sensors.crew import Crew
 from ..workloads.work import Forward
 
 # %% ../../nbs/jobs/05_session.ipynb #f18b4235
@@ -56,16 +58,16 @@ def prepare(step: Step) -> Step:
     backend, place = step.options.setup.backend, step.work.place
     for name in backend.imports:
         import_module(name)
-    started_s = time.perf_counter()
+    started_s, feeds = time.perf_counter(), step.feeds + full_batches(step, every_size=backend.replays).feeds
     with step.work.autocast(cache_enabled=False):
-        made = backend.prepare(model_for_backend(step), [feed.sample for feed in step.feeds], step.device)
+        made = backend.prepare(model_for_backend(step), [feed.sample for feed in feeds], step.device)
     if not callable(made):
         raise BenchmarkError(f"{type(backend).__name__}.prepare must return a callable, not a {type(made).__name__}.")
     prepared = made if isinstance(made, Prepared) else Prepared(made)
     work = replace(step.work, forward=prepared.call, listeners=step.work.listeners + prepared.listeners)
     step = replace(step, work=work, prepared=prepared)
     if backend.is_lazy:
-        for one in survey(rehearsing(step, work.precision), limit_s=0):
+        for one in survey(rehearsing(replace(step, feeds=feeds), work.precision), limit_s=0):
             one.call()
     place.synchronize()
     for listener in work.listeners:
@@ -98,6 +100,7 @@ class _Placing:
     emit: Emit = lambda event: None
     owns_process: bool = False
     is_alone: bool = True  # the runners in a race must not share their inputs
+    crew: Crew = field(default_factory=Crew)
     stages: dict[str, Any] = field(default_factory=dict)
     index: int | None = None  # of the sample in use
 
@@ -158,6 +161,7 @@ class _Placing:
             self.owns_process,
             lambda: self.emit(Working()),
             not self.is_alone,
+            crew=self.crew,
         )
 
     @contextmanager

@@ -54,13 +54,14 @@ class Probe:
         return seen
 
     @contextmanager
-    def attached(self) -> Iterator[None]:
-        "Listen for the length of a block. TorchScript takes no hooks."
+    def attached(self, hooks: bool = True) -> Iterator[None]:
+        "Listen for the length of a block. Without `hooks`, only to `forward`. TorchScript takes neither."
         with ExitStack() as undo:
             for name, module in ((name, module) for name, module in self.modules.items() if not is_script(module)):
-                enter, leave = partial(self._enter, name), partial(self._leave, name)
-                undo.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
-                undo.enter_context(module.register_forward_hook(leave, always_call=True))
+                if hooks:
+                    enter, leave = partial(self._enter, name), partial(self._leave, name)
+                    undo.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
+                    undo.enter_context(module.register_forward_hook(leave, always_call=True))
                 if name in self.unhooked:
                     undo.enter_context(attributes_replaced(module, forward=self._direct(name, module.forward)))
             yield

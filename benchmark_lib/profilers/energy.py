@@ -8,10 +8,11 @@ __all__ = ['HostTally', 'reconcile', 'Energy']
 # %% ../../nbs/profilers/11_energy.ipynb #2f6c445f
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from math import nan
+from functools import partial
+from math import ceil, inf, nan
 from statistics import fmean
 
 from ..base.carbon import grid_of
@@ -19,9 +20,11 @@ from ..base.errors import BenchmarkError
 from ..base.units import format_si
 from .step import Metric, Step, with_workload
 from .timing import Timer
+from .under_load import StepServer, served_once
 from ..records.metrics import EnergyRecord
 from ..sensors import cpu_power
 from ..sensors.nvml import Card, open_card
+from ..workloads.serving import Serving
 from ..workloads.work import Listener
 
 # %% ../../nbs/profilers/11_energy.ipynb #8b7a62f8
@@ -63,9 +66,11 @@ class HostTally(Listener):
 
 def _host_energy(step: Step) -> EnergyRecord:
     tally = next((listener for listener in step.work.listeners if isinstance(listener, HostTally)), None) or HostTally()
-    timer = replace(step.timer(), listeners=[tally])
-    while tally.wall_s < min(_LEAST_HOST_S, step.options.effort.max_time):
-        timer.round()
+    if isinstance(step.options.setup.workload, Serving):
+        others_cpu_s = served_once(step).others_cpu_s
+        tally.cpu_s += others_cpu_s
+    while not step.memo.served and tally.wall_s < min(_LEAST_HOST_S, step.options.effort.max_time):
+        replace(step.timer(), listeners=[tally]).round()
     call_s = tally.wall_s / tally.calls
     if not tally.joules:  # no counter, or one that a hypervisor holds still
         rate = cpu_power.watts_per_thread()
@@ -119,18 +124,26 @@ def _mean_reading(work: Callable[[], object], card: Card) -> float | None:
     return fmean(readings) if readings else None
 
 
+def _working(step: Step) -> Callable[[float], Sized]:
+    "What keeps the device at work for so long, and gives an item for each call or request."
+    if not isinstance(workload := step.options.setup.workload, Serving):
+        return partial(step.timer().round, inf)
+    server, rate_per_s = StepServer(step), workload.rate_per_s
+    return lambda length_s: server.run(server.traffic(rate_per_s, min(ceil(rate_per_s * length_s), 10**6))).latencies_s
+
+
 def _card_energy(step: Step) -> EnergyRecord:
-    timer, samples_s = step.timer(), list[float]()
+    work, counts = _working(step), list[int]()
     with open_card(step.work.place) as card:
-        timer.round(length_s=_SETTLE_S)
+        work(_SETTLE_S)
         before, started_s = card.joules(), time.perf_counter()
-        read_watts = _mean_reading(lambda: samples_s.extend(timer.round(length_s=_LOADED_S)), card)
+        read_watts = _mean_reading(lambda: counts.append(len(work(_LOADED_S))), card)
         after, window_s = card.joules(), time.perf_counter() - started_s
         watts, doubts = reconcile(None if before is None or after is None else (after - before) / window_s, read_watts)
         time.sleep(_SETTLE_S)
         idle_watts = _mean_reading(lambda: time.sleep(_IDLE_S), card) or nan
     covers = "NVML covers the whole board, with its idle draw and other programs on it, but not the host."
-    record = _record(watts, window_s / len(samples_s), idle_watts, "nvml", covers, step)
+    record = _record(watts, window_s / counts[0], idle_watts, "nvml", covers, step)
     return replace(record, notes=(*record.notes, *doubts))
 
 
@@ -138,6 +151,7 @@ class Energy(Metric):
     "Joules and CO2 for one step."
 
     name, record, imports = "energy", EnergyRecord, ("codecarbon.core.cpu",)
+    serves = True
 
     def listeners(self, step: Step) -> tuple[Listener, ...]:
         return () if step.work.place.is_accelerator else (HostTally(),)
@@ -147,4 +161,6 @@ class Energy(Metric):
         resets = ("The energy includes putting the sample back after each call.",) * any(
             feed.edited for feed in step.feeds
         )
-        return with_workload(step, replace(record, notes=record.notes + resets))
+        each = ("The energy is for one request, with its share of the idle time.",)
+        notes = record.notes + resets + each * isinstance(step.options.setup.workload, Serving)
+        return with_workload(step, replace(record, notes=notes))

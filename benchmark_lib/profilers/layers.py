@@ -21,11 +21,10 @@ from ..model.private.names import is_compiled
 from ..model.private.torchscript import is_script
 from ..model.probe import Probe
 from ..model.reach import name_of_model
-from ..model.samples import input_elements
 from ..model.storages import stored_bytes
 from ..model.weights import weights_of
 from .compute import MacCounter, count_macs
-from .step import Metric, Step
+from .step import Metric, Step, typical_step
 from .timing import warm_up
 from .watching import OpWatcher, compiler_off
 from ..records.layers import Layer
@@ -191,11 +190,7 @@ class Layers(Metric):
     name, record = "layers", LayerProfile
 
     def measure(self, step: Step) -> LayerProfile:
-        by_size = sorted(step.each(), key=lambda one: input_elements(one.sample))
-        step = by_size[len(by_size) // 2]
-        typical = [f"This is sample {step.feed.index} ({step.feed.shape}), the one of median size."] * (
-            len(by_size) > 1
-        )
+        step, typical = typical_step(step)
         if step.options.setup.steady_malloc and step.owns_process:
             steady_malloc()
         with compiler_off():

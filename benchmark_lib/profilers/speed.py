@@ -25,12 +25,14 @@ from ..model.inputs import batch_size_is_doubtful
 from ..model.samples import input_elements
 from .step import Metric, Step, batch_sizes, with_workload
 from .timing import CALLS_FOR_P99, Rotation, batch_for, sample_until_tight, shuffled, warm_up
+from .under_load import served_figures, served_once
 from ..records.metrics import ShapeTiming, SpeedRecord
 from ..sensors.host_memory import steady_malloc
 from ..sensors.kineto import busy_ms
 from ..sensors.load import Load
 from ..sensors.nvml import card_doubts
 from ..sensors.yardstick import Yardstick
+from ..workloads.serving import Serving
 
 # %% ../../nbs/profilers/09_speed.ipynb #6ff6f787
 _NOISY, _DRIFTING = 0.05, 0.10
@@ -205,13 +207,38 @@ def speed_record(watch: Stopwatch, samples_s: list[float], is_whole: bool = True
     )
     return with_workload(step, speed)
 
+# %% ../../nbs/profilers/09_speed.ipynb #d442935a
+def _served_record(step: Step, workload: Serving) -> SpeedRecord:
+    is_steady = step.options.setup.steady_malloc and step.owns_process and steady_malloc()
+    served, rows = served_once(step), mean_of(batch_sizes(step))
+    figures, samples_ms = served_figures(served, workload.rate_per_s), np.round(1e3 * served.latencies_s, 7)
+    speed = SpeedRecord(batch_size=rows)
+    if not served.is_overloaded:
+        kept = samples_ms[:: 1 if step.options.effort.steps else ceil(len(samples_ms) / KEPT_SAMPLES)]
+        speed = replace(speed_of(samples_ms, rows), samples_ms=tuple(kept.tolist()))
+    speed = replace(speed, **figures, samples_per_s=figures["requests_per_s"] * rows, steady_malloc=is_steady)
+    notes = [*step.first.notes, *step.memo.serving_notes, *(n for own in step.work.listeners for n in own.doubts())]
+    if not served.is_overloaded and (shortfall := speed._shortfall("p99_ms")):
+        notes.append(f"The p99 is rough. {shortfall}")
+    return replace(
+        speed,
+        prepare_ms=step.first.prepare_ms,
+        first_call_ms=step.first.length_ms,
+        matches_eager=step.first.matches_eager,
+        notes=(*notes, *card_doubts(step.work.place)),
+        **{name: value for listener in step.work.listeners for name, value in listener.figures().items()},
+    )
+
 # %% ../../nbs/profilers/09_speed.ipynb #a0cc139c
 class Speed(Metric):
     "Latency and throughput."
 
     name, record, imports = "speed", SpeedRecord, ("scipy.special",)
+    serves = True
 
     def measure(self, step: Step) -> SpeedRecord:
+        if isinstance(workload := step.options.setup.workload, Serving):
+            return _served_record(step, workload)
         began_s, effort = time.perf_counter(), step.options.effort
         watch = Stopwatch(step, warm_up_s=effort.max_time / 4)
         left_s = max(effort.max_time - (time.perf_counter() - began_s), effort.max_time / 2)
@@ -222,7 +249,7 @@ class Speed(Metric):
         )
 
     def complete(self, step: Step, record: SpeedRecord) -> SpeedRecord | None:
-        if not step.work.place.is_accelerator:
+        if NOT_PROFILED not in record.notes:
             return None
         device_ms, notes = _device_time(step, record.p50_ms)
         return replace(record, device_ms=device_ms, notes=(*(n for n in record.notes if n != NOT_PROFILED), *notes))

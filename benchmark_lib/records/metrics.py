@@ -10,7 +10,7 @@ __all__ = ['CALLS_NEEDED', 'BUSY', 'MODEL_RECORDS', 'RECORDS', 'METRICS', 'large
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from math import isfinite, nan
+from math import ceil, isfinite, nan
 from statistics import quantiles
 from typing import Any
 
@@ -107,6 +107,13 @@ class _Timing(Record):
     compilations: Count = _if_any("Graphs compiled", views="result comparison")
     shapes: tuple[ShapeTiming, ...] = field(default=(), repr=False)  # from the smallest
     tokens_per_s: float = _if_any("Tokens", "/s", "higher", views="result comparison sweep")
+    wait_ms: float = _if_any("Waiting, on average", "ms")  # this and the rest are for `Serving`
+    service_ms: float = _if_any("Service, on average", "ms")
+    requests_per_s: float = _if_any("Requests served", "/s", "higher", views="result comparison sweep")
+    utilisation: float = _if_any("Utilisation", "share", views="result comparison sweep")
+    requests_per_call: float = _if_any("Requests in a call", better="higher", views="result comparison")
+    independent_calls: Count = _unseen("Independent requests", optional=True)
+    overloaded: bool = False
 
 # %% ../../nbs/records/01_metrics.ipynb #9ed5ba36
 @dataclass(frozen=True, kw_only=True)
@@ -114,13 +121,20 @@ class SpeedRecord(_Timing):
     "How long one step takes."
 
     def _labels(self) -> dict[str, Any]:
-        return {} if self.matches_eager is None else {"matches_eager": self.matches_eager}
+        checked = {} if self.matches_eager is None else {"matches_eager": self.matches_eager}
+        return checked | ({"overloaded": self.overloaded} if isfinite(self.requests_per_s) else {})
 
     def _flaw(self) -> str:
         return "The output does not match eager at full precision." if self.matches_eager is False else ""
 
     def _shortfall(self, name: str) -> str:
         needed = CALLS_NEEDED.get(name, 0)
+        if self.independent_calls < needed:
+            steps = ceil(1.2 * needed * self.calls / max(self.independent_calls, 1))
+            worth = (
+                f"Its {self.calls:,} requests shared queues, and are worth {self.independent_calls} independent ones"
+            )
+            return f"{worth}. It needs {needed}: pass `steps={steps}`."
         return (
             f"It rests on {self.calls} calls and needs {needed}: pass `steps={needed}`." if self.calls < needed else ""
         )
@@ -138,7 +152,9 @@ class SpeedRecord(_Timing):
         rows = {
             "95% interval": f"±{self.p50_high_ms / self.p50_ms - 1:.1%}" if has_interval else "n/a",
             "timed calls": f"{self.calls:,}",
-            "device busy": None if self.device_ms == self.p50_ms else format_ms(self.device_ms),
+            "device busy": None
+            if self.device_ms == self.p50_ms or self.requests_per_s > 0
+            else format_ms(self.device_ms),
         }
         return rows if name == "p50_ms" else {}
 
@@ -170,6 +186,16 @@ class MemoryRecord(Record):
     optimizer_mib: float = _if_any("Optimizer state", "MiB")
     kv_cache_mib: float = _if_any("KV cache", "MiB")
     process_peak_growth_mib: float = _if_any("Process peak growth", "MiB")  # where a runtime hides its allocations
+    predicted: bool = False  # from the shapes of a model on the meta device
+
+    def _labels(self) -> dict[str, Any]:
+        return {"source": "prediction"} if self.predicted else {}
+
+    def _is_estimate(self) -> bool:
+        return self.predicted
+
+    def _mark(self) -> str:
+        return " (predicted)" * self.predicted
 
 
 @dataclass(frozen=True, kw_only=True)

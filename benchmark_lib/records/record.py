@@ -72,6 +72,10 @@ class Record:
     def _is_estimate(self) -> bool:
         return False
 
+    def _mark(self) -> str:
+        "What follows each figure that was not measured."
+        return " (est.)" * self._is_estimate()
+
     def _flaw(self) -> str:
         "Why the figures, though measured, are not those of the user's model."
         return ""
@@ -110,7 +114,7 @@ def cell(record: Record | None, name: str) -> str:
     value, declared = getattr(record, name), declarations(type(record))
     text = "≥ " * record._is_lower_bound() + format_in(declared[name].unit, value)
     is_wrong = bool(record._flaw()) and name == next(iter(declared))
-    return text + " (est.)" * (record._is_estimate() and not isnan(value)) + " (WRONG OUTPUT)" * is_wrong
+    return text + record._mark() * (not isnan(value)) + " (WRONG OUTPUT)" * is_wrong
 
 
 def shown(view: str, records: Iterable[Record | None]) -> list[str]:

@@ -39,9 +39,7 @@ class Entry:
     @property
     def title(self) -> str:
         "The words for it on a plot."
-        return (
-            self.figure.label + " (est.)" * self.record._is_estimate() + (f" on {self.device}" if self.device else "")
-        )
+        return self.figure.label + self.record._mark() + (f" on {self.device}" if self.device else "")
 
     def is_within(self, limit: float) -> bool:
         "Whether it is no worse than `limit`. NaN never is."

@@ -13,7 +13,9 @@ from typing import Any
 from ..files.format import FORMAT, build, check_header, decode_comparison, decode_result
 from ..files.store import header_of, read_points
 from ..files.text import FilePath, damage_explained, parse, read_bytes
+from .capacity import Capacity
 from .comparison import Comparison
+from .diagnosis import Diagnosis
 from .exportable import Exportable
 from .layer_profile import LayerProfile
 from .result import BenchmarkResult
@@ -25,11 +27,13 @@ _DECODERS: dict[str, Callable[[Any], Exportable]] = {
     "comparison": lambda data: Comparison(**decode_comparison(data, BenchmarkResult)),
     "sweep": lambda data: Sweep(results=[decode_result(result, BenchmarkResult) for result in data["results"]]),
     "layers": lambda data: build(LayerProfile, data["profile"]),
+    "capacity": lambda data: build(Capacity, data["capacity"]),
+    "diagnosis": lambda data: build(Diagnosis, data["diagnosis"]),
 }
 
 
 def load(path: FilePath) -> Any:
-    "The `BenchmarkResult`, `Comparison`, `Sweep` or `LayerProfile` that was saved at `path`, or a store's `Sweep`."
+    "Whatever was saved at `path`, or a store's `Sweep`."
     content, source = read_bytes(path), os.fspath(path)
     found: Exportable
     if header_of(content):
@@ -38,6 +42,6 @@ def load(path: FilePath) -> Any:
         check_header(data := parse(content, source), FORMAT, source)
         with damage_explained(source):
             found = _DECODERS[data["kind"]](data)
-    if not (found._results() or getattr(found, "layers", [])):
+    if not (found._results() or any(getattr(found, rows, ()) for rows in ("layers", "op_rows", "points"))):
         raise ValueError(f"{source} holds no result.")
     return found

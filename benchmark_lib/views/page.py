@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..base.report import Report, template
-from ..records.layers import LayerData
-from ..records.result import ResultData
 
 # %% ../../nbs/views/08_page.ipynb #42b924c0
 _PAGE = """\
@@ -48,7 +46,7 @@ def _merged(mappings: list[dict[str, Any]]) -> dict[str, str]:
     return {key: " | ".join(found[:6] + ["…"] * (len(found) > 6)) for key, found in values.items()}
 
 
-def page_of(report: Report, figures: Sequence[Any], results: Sequence[ResultData | LayerData]) -> str:
+def page_of(report: Report, figures: Sequence[Any], results: Sequence[Any]) -> str:
     "A self-contained HTML page."
     images = [base64.b64encode(figure._repr_png_()).decode() for figure in figures]
     sections = {"Setup": _merged([r.setup for r in results]), "Environment": _merged([r.environment for r in results])}

@@ -58,7 +58,7 @@ def _draw_memory(axes: Any, device: str, memory: MemoryRecord) -> None:
     if np.isnan(memory.peak_mib):  # a runtime hides it
         parts = {"Growth of its peak": memory.process_peak_growth_mib, "Whole process": memory.process_mib}
         return _draw_parts(axes, "Memory of the process", parts)
-    _draw_parts(axes, f"Peak memory on {device}: {format_mib(memory.peak_mib)}", parts)
+    _draw_parts(axes, f"Peak memory on {device}: {format_mib(memory.peak_mib)}{memory._mark()}", parts)
 
 # %% ../../nbs/views/06_result_plot.ipynb #c3c54870
 def plot_result(result: ResultData) -> Canvas:
@@ -78,7 +78,10 @@ def plot_result(result: ResultData) -> Canvas:
     for device in result.devices:
         for records, draw, what in kinds:
             axes, record = next(panels), records.get(device)
-            if record and record.status == "ok":
+            if getattr(record, "overloaded", False):
+                axes.text(0.5, 0.5, f"{what} on {label(device)}: overloaded", ha="center", color=GREY)
+                axes.set_axis_off()
+            elif record and record.status == "ok":
                 draw(axes, label(device), record)
             else:
                 why = record.status.replace("_", " ") if record else "not measured"

@@ -15,7 +15,7 @@ from ..records.result import ResultData
 from .rows import figure_rows
 
 # %% ../../nbs/views/01_summaries.ipynb #0844cef5
-def describe_run(results: Iterable[ResultData]) -> str:
+def describe_run(results: Iterable[Any]) -> str:
     "One line on the hardware and versions behind `results`."
     parts: list[str] = []
     for environment in (result.environment for result in results if result.environment):

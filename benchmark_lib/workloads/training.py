@@ -89,6 +89,9 @@ class _TrainingWork(Work):
     def held(self) -> object:
         return self.model, self.optimizer.state, self.targets, self.loss
 
+    def optimizer_state(self) -> Mapping[Any, Any]:
+        return self.optimizer.state
+
     def figures_for(self, record: Record, batch_size: float) -> dict[str, Any]:
         if isinstance(record, MemoryRecord):
             state = [t for t in reachable_tensors(self.optimizer.state) if t.device == self.place.torch_device]

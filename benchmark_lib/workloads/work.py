@@ -7,7 +7,7 @@ __all__ = ['Forward', 'PRECISIONS', 'Work', 'set_training', 'Listener', 'Workloa
 
 # %% ../../nbs/workloads/00_work.ipynb #89f543b6
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -68,6 +68,10 @@ class Work:
     def held(self) -> object:
         "Whatever stays alive between calls, apart from the sample."
         return self.model
+
+    def optimizer_state(self) -> Mapping[Any, Any]:
+        "What is kept for each parameter, if the step trains."
+        return {}
 
     def figures_for(self, record: Record, batch_size: float) -> dict[str, Any]:
         "What this kind of step adds to a record, or changes in it."

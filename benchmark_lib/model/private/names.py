@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['HIDDEN_SWITCHES', 'tensor_tables', 'every_child', 'forward_hooks', 'hookless_twin', 'write_count', 'coo_parts',
-           'script_class_name', 'declared_op_name', 'cudnn_version', 'is_in_bad_fork', 'profiler_is_running',
-           'ops_unrecorded', 'DispatchMode', 'dynamo_counts', 'dynamo_backend', 'inductor_modes', 'compile_package',
-           'load_package', 'is_flat_package', 'is_compiled']
+           'fused_attention', 'script_class_name', 'declared_op_name', 'cudnn_version', 'is_in_bad_fork',
+           'next_node_number', 'running_node', 'profiler_is_running', 'ops_unrecorded', 'DispatchMode', 'dynamo_counts',
+           'dynamo_backend', 'inductor_modes', 'compile_package', 'load_package', 'is_flat_package', 'is_compiled']
 
 # %% ../../../nbs/model/private/00_names.ipynb #bcbaac1b
 import sys
@@ -52,6 +52,11 @@ def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Any:
+    "Attention by the CPU's fused kernel, whose meta version makes the same tensors."
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask)[0]
+
+
 def script_class_name(value: Any) -> str:
     "The qualified name of the C++ class of a `torch.ScriptObject`."
     return str(value._type().qualified_name())
@@ -77,6 +82,17 @@ def cudnn_version() -> int | None:
 def is_in_bad_fork(device_module: object) -> bool:
     "Whether the parent of this process had touched that module's driver."
     return getattr(device_module, "_is_in_bad_fork", bool)()
+
+
+def next_node_number() -> int:
+    "The number that autograd will give the next node that this thread adds to a graph."
+    return int(torch.autograd._get_sequence_nr())
+
+
+def running_node() -> tuple[int, Tensor | None] | None:
+    "During a backward pass, the number of the node that is running, and its leaf if it only accumulates."
+    node: Any = torch._C._current_autograd_node()
+    return node and (node._sequence_nr(), getattr(node, "variable", None))
 
 
 def profiler_is_running() -> bool:
