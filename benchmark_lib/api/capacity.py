@@ -20,7 +20,7 @@ from ..results.capacity import Capacity
 from ..workloads.serving import Serving
 from ..workloads.work import Forward
 
-# %% ../../nbs/api/21_capacity.ipynb #9d7991a0
+# %% ../../nbs/api/21_capacity.ipynb #99b51e04
 def capacity(
     model: Forward | FilePath,
     sample: object,  # one request, or `Samples` to draw them from
@@ -30,7 +30,7 @@ def capacity(
     max_batch: int = 1,
     max_wait_ms: float = 0,
     device: str | torch.device | None = None,  # by default where the model is
-    max_time: float = 40.0,  # seconds of real calls, at most; a first load that confirms the answer takes a third
+    max_time: float = 45.0,  # roughly the most seconds of real calls; a steady model takes a third of it
     **kwargs: Any,
 ) -> Capacity:
     "The highest rate of random arrivals at which 99% of requests are answered within `p99_ms`."

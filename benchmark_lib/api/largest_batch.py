@@ -35,7 +35,7 @@ from ..runner import report_failures, run_on_devices
 from ..sensors.host_memory import free_bytes
 from ..workloads.work import Forward
 
-# %% ../../nbs/api/20_largest_batch.ipynb #71489d46
+# %% ../../nbs/api/20_largest_batch.ipynb #fc82e448
 def _entries(limits: Mapping[str, float], place: Device) -> dict[str, Entry]:
     if not isinstance(limits, Mapping):
         raise TypeError("`limits` must map flat keys to numbers, as in {'memory_cpu_peak_mib': 2048}.")
@@ -56,9 +56,7 @@ def _breach(result: BenchmarkResult, limits: Mapping[str, float]) -> str:
             raise ValueError(f"{key} has no figure to hold to a limit. {entry.record.reason}".strip())
         if not entry.is_within(limit):
             value, by = (format_in(entry.figure.unit, number) for number in (entry.value, abs(entry.value - limit)))
-            return (
-                f"{key} is {value}, which misses the limit of {limit:,g} by {by} ({abs(entry.value / limit - 1):.0%})."
-            )
+            return f"{key} is {value}, which misses the limit of {limit:,g} by {by}."
     return ""
 
 # %% ../../nbs/api/20_largest_batch.ipynb #7b2639db

@@ -30,19 +30,23 @@ from ..results.capacity import Capacity
 from ..sensors.host_memory import steady_malloc
 from ..sensors.load import Load
 
-# %% ../../nbs/jobs/12_capacity_search.ipynb #e9150814
+# %% ../../nbs/jobs/12_capacity_search.ipynb #a15546d0
 RunLoad = Callable[[Traffic, float | None], Served]  # with a deadline
-_ENOUGH_CALLS = 10
+_ENOUGH_CALLS, _MOST_PASSES, _MEAN_ERROR = 10, 6, 0.01
 
 
 def _saturated(run: RunLoad, traffic: MakeTraffic, length_s: float) -> dict[int, list[float]]:
     example, found = traffic(1, 1, 0), dict[int, list[float]]()
     most = 1 if set(example.kinds) == {ALONE} else example.max_batch
     sizes = sorted({min(size, most) for size in [*range(1, 9), *(round(8 * 1.5**n) for n in range(1, 14))]})
-    for size in sizes:
-        backlog = replace(traffic(math.inf, min(2000 * size, 30_000), 0), max_batch=size)
-        own = run(backlog, length_s / 2 if size == 1 else length_s / len(sizes)).occupied_s()
-        found = own | found | ({size: own[size]} if size in own else {})
+    for _ in range(_MOST_PASSES):
+        for size in sizes:
+            backlog = replace(traffic(math.inf, min(2000 * size, 30_000), 0), max_batch=size)
+            for seen, times_s in run(backlog, length_s / len(sizes)).occupied_s().items():
+                found.setdefault(seen, []).extend(times_s)
+        shares = np.concatenate([np.divide(times_s, np.mean(times_s)) for times_s in found.values()])
+        if shares.std() <= _MEAN_ERROR * math.sqrt(len(shares)):
+            break
     return found
 
 # %% ../../nbs/jobs/12_capacity_search.ipynb #953c2ef1
@@ -67,29 +71,26 @@ def _why_none(forecast: Forecast, limit_ms: float) -> str:
         )
     return f"A request may wait {format_ms(wait_ms)} for a batch, so no rate keeps the limit. Lower `max_wait_ms`."
 
-# %% ../../nbs/jobs/12_capacity_search.ipynb #208226fc
-_MOST_LOADS, _LOAD_REQUESTS = 4, 3000
+# %% ../../nbs/jobs/12_capacity_search.ipynb #02f9d72e
+_MOST_LOADS, _LOAD_REQUESTS, _BROKEN = 4, 3000, 1.15
 
 
 def search_capacity(run: RunLoad, traffic: MakeTraffic, replicas: int, limit_ms: float, limit_s: float) -> Capacity:
     "The highest rate that keeps the limit, within about `limit_s` of real calls."
-    forecast = saturated = Forecast(_saturated(run, traffic, limit_s / 10), replicas, traffic)
+    forecast = saturated = Forecast(_saturated(run, traffic, limit_s / 15), replicas, traffic)
     loads, points, notes, confirmed = list[Served](), list[LoadPoint](), list[str](), False
-    rate = forecast.highest_rate(limit_ms)
+    rate, too_high = forecast.highest_rate(limit_ms), math.inf
     trial = rate or 0.1 * forecast.saturation_per_s * (replicas > 1)  # one replica may be quick enough alone
-    while trial and not confirmed and len(loads) < _MOST_LOADS and sum(load.length_s for load in loads) < 0.7 * limit_s:
+    while trial and not confirmed and len(loads) < _MOST_LOADS and sum(load.length_s for load in loads) < 0.6 * limit_s:
         count = min(math.ceil(trial * limit_s / 4), _LOAD_REQUESTS)
         loads.append(served := run(traffic(trial, count, seed := typical_seed(forecast, trial, count)), None))
         point = point_of(trial, served.latencies_s, "measured")
         points.append(LoadPoint(rate_per_s=trial, source="measured") if served.is_overloaded else point)
-        confirmed = bool(rate) and bears_out(forecast, points[-1], count, seed)
-        if confirmed and point.p99_ms > limit_ms:
-            rate = forecast.highest_rate(limit_ms**2 / point.p99_ms) or rate
-        forecast = _corrected(saturated, loads)
+        too_high = too_high if points[-1].p99_ms <= _BROKEN * limit_ms else trial
+        confirmed = 0 < rate < too_high and bears_out(forecast, points[-1], count, seed)
         if not confirmed:
-            rate = forecast.highest_rate(limit_ms)
-            broke = [p.rate_per_s for p in points if not p.p99_ms <= 1.1 * limit_ms]
-            trial = rate = min([rate, *(0.95 * too_high for too_high in broke)])
+            forecast = _corrected(saturated, loads)
+            trial = rate = min(forecast.highest_rate(limit_ms), 0.9 * too_high)
     if len(points) > confirmed:
         first = "was overloaded" if math.isnan(points[0].p99_ms) else f"had a p99 of {format_ms(points[0].p99_ms)}"
         notes.append(
@@ -105,8 +106,8 @@ def search_capacity(run: RunLoad, traffic: MakeTraffic, replicas: int, limit_ms:
     low, high = rate_interval(forecast, limit_ms, rate) if rate else (0.0, 0.0)
     return Capacity(
         rate_per_s=rate,
-        low=low,
-        high=high,
+        low=min(low, rate * rate / high) if high > too_high else low,
+        high=min(high, too_high),
         limit_ms=limit_ms,
         service_ms=1e3 * statistics.fmean(forecast.services_s[1]),
         saturation_per_s=forecast.saturation_per_s,

@@ -19,10 +19,10 @@ from ..base.queueing import Times, Traffic, simulate
 from ..base.stats import interval
 from ..records.capacity import LoadPoint
 
-# %% ../../nbs/jobs/11_forecast.ipynb #d55ee4b0
+# %% ../../nbs/jobs/11_forecast.ipynb #076d2a73
 MakeTraffic = Callable[[float, int, int], Traffic]  # from a rate, a count and a seed
 _REQUESTS = 60_000  # which gives a rate to about 2%
-_SHARES = (0.97, 0.9, 0.8, 0.65, 0.5, 0.35, 0.2, 0.1, 0.03, 0.005)  # of the rate that saturates
+_SHARES = (0.97, 0.9, 0.8, 0.7, 0.6, 0.5, 0.35, 0.2, 0.05, 0.005)  # of the rate that saturates
 
 
 def p99_of(latencies_s: Times) -> float:

@@ -14,6 +14,7 @@ import operator
 import re
 from collections import UserDict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -23,7 +24,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .reach import reachable_tensors
 
-# %% ../../nbs/model/01_inputs.ipynb #d3982526
+# %% ../../nbs/model/01_inputs.ipynb #3114ee10
 def _sequence_like(original: Any, items: list[Any]) -> Any:
     if isinstance(original, tuple) and all(map(operator.is_, original, items)):
         return original
@@ -40,33 +41,33 @@ def names_to_copy(value: Any) -> list[str]:
     return list(vars(value)) if type(value).__module__ == "transformers.cache_utils" or reachable_tensors(value) else []
 
 
+def _mapped(change: Callable[[Tensor], Tensor], done: dict[int, Any], value: Any) -> Any:
+    if id(value) in done:
+        return done[id(value)]
+    if isinstance(value, Tensor):
+        return done.setdefault(id(value), change(value))
+    visit = partial(_mapped, change, done)  # a closure would refer to itself, and hold the tensors until a collection
+    if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
+        data, batch_sizes, *indices = value
+        return PackedSequence(visit(data), batch_sizes, *map(visit, indices))
+    if isinstance(value, list | tuple):
+        return _sequence_like(value, [visit(item) for item in value])
+    if isinstance(value, dict | UserDict) or (isinstance(value, Mapping) and not hasattr(value, "__dict__")):
+        mapping = copy.copy(value) if isinstance(value, dict | UserDict) else {}
+        for key, item in value.items():
+            mapping[key] = visit(item)
+        return mapping
+    if names := names_to_copy(value):
+        holder = done[id(value)] = copy.copy(value)
+        for name in names:
+            object.__setattr__(holder, name, visit(getattr(value, name)))
+        return holder
+    return value
+
+
 def map_tensors(change: Callable[[Tensor], Tensor], nest: Any) -> Any:
     "A copy of `nest` with `change` applied to each tensor in it."
-    done: dict[int, Any] = {}
-
-    def visit(value: Any) -> Any:
-        if id(value) in done:
-            return done[id(value)]
-        if isinstance(value, Tensor):
-            return done.setdefault(id(value), change(value))
-        if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
-            data, batch_sizes, *indices = value
-            return PackedSequence(visit(data), batch_sizes, *map(visit, indices))
-        if isinstance(value, list | tuple):
-            return _sequence_like(value, [visit(item) for item in value])
-        if isinstance(value, dict | UserDict) or (isinstance(value, Mapping) and not hasattr(value, "__dict__")):
-            mapping = copy.copy(value) if isinstance(value, dict | UserDict) else {}
-            for key, item in value.items():
-                mapping[key] = visit(item)
-            return mapping
-        if names := names_to_copy(value):
-            holder = done[id(value)] = copy.copy(value)
-            for name in names:
-                object.__setattr__(holder, name, visit(getattr(value, name)))
-            return holder
-        return value
-
-    return visit(nest)
+    return _mapped(change, {}, nest)
 
 
 def tensors_in(nest: object) -> list[Tensor]:

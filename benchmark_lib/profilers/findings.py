@@ -44,7 +44,7 @@ def against(ceilings: Ceilings, op: Op, time_ms: float, all_weight_bytes: int, m
         return Timed(op, time_ms, floor_ms, "overhead")
     return Timed(op, time_ms, floor_ms, "compute" if compute_ms >= memory_ms else "memory")
 
-# %% ../../nbs/profilers/19_findings.ipynb #318fccd2
+# %% ../../nbs/profilers/19_findings.ipynb #7ced2c33
 _COPY = re.compile(
     r"aten::(copy_|clone|_to_copy|cat|stack|repeat|roll|flip|\w+_pad\w*|\w*reorder\w*|to_mkldnn|_?to_dense)"
 )
@@ -79,7 +79,7 @@ class Evidence:
 def _costliest(ops: Sequence[Timed]) -> str:
     name = next(iter(totals(ops, "name", "time_ms")))
     module = max((one for one in ops if one.name == name), key=lambda one: one.time_ms).op.place[1]
-    return f"{name}, as in `{module}`" if module else name
+    return f"{name} (most of all in `{module}`)" if module else name
 
 
 def _threads(found: Evidence) -> Iterator[Finding]:
@@ -127,7 +127,7 @@ def _overhead(found: Evidence) -> Iterator[Finding]:
         "wait. Try a Python profiler, such as cProfile, to find it.",
     )
 
-# %% ../../nbs/profilers/19_findings.ipynb #219d5d16
+# %% ../../nbs/profilers/19_findings.ipynb #f70259df
 def _copies(found: Evidence) -> Iterator[Finding]:
     ops, time_ms = found.claim(lambda one: _COPY.fullmatch(one.name))
     if ops:
@@ -150,27 +150,24 @@ def _slow_kernels(found: Evidence) -> Iterator[Finding]:
             remedy = "a fused optimizer (`fused=True`)" if ops[0].op.place[2] == "optimizer" else remedy
             yield (
                 time_ms - floors_ms[name],
-                f"{_costliest(ops)}{',' * ('`' in _costliest(ops))} takes {found.share(time_ms)}, which is "
+                f"A slow kernel, {_costliest(ops)}, takes {found.share(time_ms)}, which is "
                 f'{time_ms / floors_ms[name]:.0f} times its floor. Try {remedy}, or `backend="compile"`.',
             )
 
 
 def _bandwidth(found: Evidence) -> Iterator[Finding]:
+    optimizer, products, others = "the optimizer's ops", "matrix products with little arithmetic", "ops without MACs"
     for fits, what, remedy in (
-        (
-            lambda one: one.op.place[2] == "optimizer",
-            "the optimizer's ops pass over",
-            "a fused optimizer (`fused=True`)",
-        ),
-        (lambda one: one.op.macs, "matrix products do little with", "a larger batch, or weights in INT8 or bf16"),
-        (lambda one: True, "ops without MACs move", '`backend="compile"`, which fuses them, or a smaller dtype'),
+        (lambda one: one.op.place[2] == "optimizer", optimizer, "a fused optimizer (`fused=True`)"),
+        (lambda one: one.op.macs, products, "a larger batch, or weights in INT8 or bf16"),
+        (lambda one: True, others, '`backend="compile"`, which fuses them, or a smaller dtype'),
     ):
         ops, time_ms = found.claim(lambda one: one.bound == "memory" and fits(one))  # noqa: B023 (called at once)
         if ops:
             moved = format_bytes(sum(one.op.moved_bytes for one in ops))
             yield (
                 time_ms - found.fault_ms,
-                f"Memory bandwidth bounds {found.share(time_ms)}: {what} {moved}, chiefly {_costliest(ops)}. "
+                f"Memory bandwidth bounds {found.share(time_ms)}: {what} move {moved}, chiefly {_costliest(ops)}. "
                 f"Try {remedy}.",
             )
 

@@ -9,7 +9,7 @@ __all__ = ['Owner', 'resident_bytes', 'Life', 'Lifetimes']
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 
 from ..model.inputs import tensors_in
 from ..model.locator import Locator
+from ..model.outputs import caches_in
 from ..model.reach import attributes_of, named_modules, reachable_tensors
 from ..model.storages import Tally, plain_parts, storages_of
-from ..model.weights import weights_of
+from ..model.weights import is_packed, weights_of
 from .formulas import Args
 from .free_ops import op_name
 from .step import Step, resident_tensors
@@ -28,7 +29,7 @@ from .traffic import Place, operands
 from .watching import OpWatcher
 from ..records.diagnosis import KINDS, Kind
 
-# %% ../../nbs/profilers/16_lifetimes.ipynb #f41ff5a6
+# %% ../../nbs/profilers/16_lifetimes.ipynb #541b339d
 Owner = tuple[str, Kind]
 
 
@@ -39,7 +40,8 @@ def resident_bytes(step: Step) -> Counter[Owner]:
     groups: list[tuple[Owner, Any]] = [((weight.owner, "weights"), weight.stored) for weight in weights_of(step.model)]
     groups += [((owners.get(id(weight), ""), "optimizer"), tensors_in(own)) for weight, own in state.items()]
     groups += [(("", "inputs"), reachable_tensors((step.sample.args, step.sample.kwargs)))]
-    groups += [((name, "cache"), operands([*attributes_of(module).values()])) for name, module in modules.items()]
+    for name, module in modules.items():
+        groups.append(((name, "cache"), operands([x for x in attributes_of(module).values() if not is_packed(x)])))
     groups += [(("", "cache"), reachable_tensors(step.model)), (("", "inputs"), resident_tensors(step))]
     tally, found = Tally(), Counter[Owner]()
     for owner, tensors in groups:
@@ -47,7 +49,7 @@ def resident_bytes(step: Step) -> Counter[Owner]:
         found[owner] += sum(tally.new_bytes(part) for tensor in here for part in plain_parts(tensor))
     return +found
 
-# %% ../../nbs/profilers/16_lifetimes.ipynb #0ec64b2e
+# %% ../../nbs/profilers/16_lifetimes.ipynb #141b2bdc
 @dataclass
 class Life:
     "One storage, alive from op number `born` until before `died`."
@@ -58,9 +60,6 @@ class Life:
     born: int
     died: int = sys.maxsize
     is_cache: bool = False
-
-
-_CACHES = ("past_key_values", "cache_params")
 
 
 class Lifetimes(OpWatcher):
@@ -85,7 +84,7 @@ class Lifetimes(OpWatcher):
         "For subclasses."
 
     def _note_caches(self, output: object) -> None:
-        caches = [output.get(name) for name in _CACHES] if isinstance(output, Mapping) else []
+        caches = caches_in(output)
         for key in self.alive.keys() & storages_of(reachable_tensors(caches) if caches else ()).keys():
             self.alive[key].is_cache = True
 

@@ -13,11 +13,11 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..base.report import printable
+from ..base.report import printable, shortened
 from ..base.units import format_in
 from ..records.table import Entry, representative
 
-# %% ../../nbs/views/02_canvas.ipynb #71a32ee1
+# %% ../../nbs/views/02_canvas.ipynb #fc00c612
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000")
 GREY = "#808080"
@@ -44,9 +44,7 @@ class Canvas(Figure):
 
 def label(text: object, longest: int = 48) -> str:
     "The user's text for a plot: short enough to fit, and never read as a formula."
-    line = printable(str(text))
-    short = line if len(line) <= longest else "…" + line[-longest:]
-    return short.replace("$", r"\$")
+    return shortened(printable(str(text)), longest).replace("$", r"\$")
 
 
 def label_axis(axis: Any, entries: Sequence[Entry]) -> None:

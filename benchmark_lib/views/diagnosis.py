@@ -6,13 +6,13 @@
 __all__ = ['summarize_diagnosis']
 
 # %% ../../nbs/views/09_diagnosis.ipynb #c8e9378c
-from ..base.report import Remark, Report, Table
+from ..base.report import Remark, Report, Table, shortened
 from ..base.units import format_mib, format_ms, format_share, significant
 from ..records.diagnosis import DiagnosisData, totals
 from ..records.record import remarks_on
 from .summaries import describe_run, describe_setup
 
-# %% ../../nbs/views/09_diagnosis.ipynb #ad7ec9f8
+# %% ../../nbs/views/09_diagnosis.ipynb #0d3fa9cd
 _MOST_OPS = 8
 _BOUND_BY = {"compute": "compute", "memory": "memory bandwidth", "overhead": "overhead"}
 
@@ -24,7 +24,7 @@ def _op_table(found: DiagnosisData) -> Table:
         floor_ms, calls = sum(row.floor_ms for row in own), sum(row.calls for row in own)
         bound, share = next(iter(totals(own, "bound", "time_ms"))), time_ms / found.latency_ms
         cells = [f"{calls:,}" * bool(calls), format_ms(time_ms), format_share(share), format_ms(floor_ms) * bool(calls)]
-        rows += [[op.removeprefix("aten::")[-28:], bound, *cells]] * (share >= 0.005)
+        rows += [[shortened(op.removeprefix("aten::"), 28), bound, *cells]] * (share >= 0.005)
     return Table(["Op", "Bound by", "Calls", "Time", "Share", "Floor"], rows, labels=2)
 
 
@@ -32,7 +32,7 @@ def _memory_table(found: DiagnosisData) -> Table:
     rows = []
     for kind, mib in totals(found.holdings, "kind", "mib").items():
         largest = next(held for held in found.holdings if held.kind == kind)
-        rows.append([kind, largest.module[-36:], format_mib(mib), format_share(mib / found.peak_mib)])
+        rows.append([kind, shortened(largest.module, 32), format_mib(mib), format_share(mib / found.peak_mib)])
     return Table([f"Peak of {format_mib(found.peak_mib)}", "Largest holder", "Size", "Share"], rows, labels=2)
 
 

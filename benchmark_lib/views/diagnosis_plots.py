@@ -16,7 +16,7 @@ from ..records.record import Figure as Declared
 from ..records.table import Entry
 from .canvas import COLOURS, GREY, Canvas, label, label_axis
 
-# %% ../../nbs/views/10_diagnosis_plots.ipynb #c848b69a
+# %% ../../nbs/views/10_diagnosis_plots.ipynb #1a8cfe01
 _LABELLED, _BARS = 5, 8
 _COLOUR_OF = dict(zip(("compute", "memory", "overhead"), COLOURS, strict=False))
 
@@ -33,18 +33,13 @@ def _draw_roof(axes: Any, found: DiagnosisData) -> None:
         sizes, colours = [8 + 900 * row.time_ms / found.latency_ms for row in rows], [_COLOUR_OF[r.bound] for r in rows]
         axes.scatter(*zip(*points, strict=True), s=sizes, c=colours, alpha=0.55, linewidths=0)
     low, high = axes.get_ylim()
-    axes.set_ylim(min(low, ceilings.gflops / 40) / 3, high * 1.5)
-    for rank, (row, point) in enumerate(
-        sorted(zip(rows[:_LABELLED], points, strict=False), key=lambda pair: -pair[1][1])
-    ):
+    axes.set_ylim(min(low, ceilings.gflops / 40) / 3, high * 2.5)
+    line = {"arrowstyle": "-", "color": GREY, "lw": 0.4, "relpos": (0, 0.5), "patchA": None}
+    labelled = sorted(zip(rows[:_LABELLED], points, strict=False), key=lambda pair: -pair[1][0])
+    for rank, (row, point) in enumerate(labelled):
         what = f"{row.module or row.op}{' (backward)' * (row.phase == 'backward')}"
-        text, line = (
-            f"{label(what, 34)}: {row.time_ms / found.latency_ms:.0%}",
-            {"arrowstyle": "-", "color": GREY, "lw": 0.4, "relpos": (0, 0.5)},
-        )
-        axes.annotate(
-            text, point, (0.98, 0.3 - 0.06 * rank), textcoords="axes fraction", ha="right", fontsize=8, arrowprops=line
-        )
+        text, at = f"{label(what, 30)}: {row.time_ms / found.latency_ms:.0%}", (0.64 - 0.02 * rank, 0.3 - 0.06 * rank)
+        axes.annotate(text, point, at, textcoords="axes fraction", fontsize=8, arrowprops=line)
     axes.set(xlabel="FLOPs for each byte moved", ylabel="GFLOP/s")
     axes.set_title(f"Roofline on {found.device}: {significant(ceilings.gflops)} GFLOP/s at best", fontsize=11)
     axes.legend(loc="upper left", fontsize=8, frameon=False)

@@ -19,6 +19,7 @@ from ..base.errors import BenchmarkError, UnsupportedDeviceError
 from ..base.units import MIB
 from ..devices.device import Device
 from ..model.inputs import Inputs
+from ..model.outputs import caches_in
 from ..model.private.reducers import dynamo_context
 from ..model.probe import attributes_replaced
 from ..model.reach import reachable_tensors
@@ -58,7 +59,7 @@ def _keywords(model: Any, sample: Inputs, new_tokens: int) -> dict[str, Any]:
         keywords["generation_config"] = _without_endings(config)
     return keywords | {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "return_dict_in_generate": True}
 
-# %% ../../nbs/workloads/04_generation.ipynb #69be743c
+# %% ../../nbs/workloads/04_generation.ipynb #2390e0d6
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _GenerationWork(Work):
     new_tokens: int
@@ -95,8 +96,7 @@ class _GenerationWork(Work):
                 raise BenchmarkError(f"`generate` made {tokens} tokens where {self.new_tokens} were asked for.")
             parts = output if isinstance(output, Mapping) else {}
             if self.phases.marked_calls is None:  # never in a call that is timed
-                caches = [parts.get(name) for name in ("cache", "past_key_values", "cache_params")]
-                self.latest["cache_bytes"] = stored_bytes(reachable_tensors(caches)) or nan
+                self.latest["cache_bytes"] = stored_bytes(reachable_tensors(caches_in(output))) or nan
                 self.latest["tokens"] = self.new_tokens * keywords["num_return_sequences"]  # for each prompt
             return parts.get("sequences", getattr(output, "sequences", output))[..., -self.new_tokens :]
 

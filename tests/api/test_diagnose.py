@@ -78,7 +78,7 @@ def timed(name, time_ms, floor_ms, bound, phase="forward", **figures):
     ("op", "evidence", "says"),
     [
         (timed("clone", 50, 30, "memory"), {}, "Copies and layout changes take 50% of the time, chiefly aten::clone"),
-        (timed("mv", 50, 40, "memory", macs=1), {}, "matrix products do little"),
+        (timed("mv", 50, 40, "memory", macs=1), {}, "matrix products with little arithmetic"),
         (timed("add", 50, 40, "memory"), {}, "which fuses them"),
         (timed("sqrt", 50, 40, "memory", "optimizer"), {}, "fused=True"),
         (timed("max_pool2d", 50, 5, "memory"), {}, "10 times its floor. Try the channels-last"),
