@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['benchmark', 'measure_size', 'measure_compute', 'measure_speed', 'measure_memory', 'measure_energy', 'profile_layers',
            'compare', 'compare_backends', 'compare_revisions', 'diagnose', 'largest_batch', 'Diagnosis', 'capacity',
-           'Serving', 'Capacity', 'sweep', 'sweep_batch_sizes', 'sweep_threads', 'Candidate', 'load', 'check',
-           'register_macs', 'Inputs', 'Inference', 'Training', 'Generation', 'Compile', 'CudaGraph', 'OnnxRuntime',
-           'AotInductor', 'OpenVino', 'Samples', 'BenchmarkResult', 'Comparison', 'Sweep', 'LayerProfile',
-           'BenchmarkError', 'UnsupportedDeviceError', 'BenchmarkWarning']
+           'Serving', 'Capacity', 'tune', 'Decision', 'sweep', 'sweep_batch_sizes', 'sweep_threads', 'Candidate',
+           'load', 'check', 'register_macs', 'Inputs', 'Inference', 'Training', 'Generation', 'Compile', 'CudaGraph',
+           'OnnxRuntime', 'AotInductor', 'OpenVino', 'Samples', 'BenchmarkResult', 'Comparison', 'Sweep',
+           'LayerProfile', 'BenchmarkError', 'UnsupportedDeviceError', 'BenchmarkWarning']
 
-# %% ../nbs/05_init.ipynb #6b28b344
+# %% ../nbs/05_init.ipynb #7144fafc
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from benchmark_lib.api.revisions import compare_revisions
     from benchmark_lib.api.sweep import sweep
     from benchmark_lib.api.sweep_axes import sweep_batch_sizes, sweep_threads
+    from benchmark_lib.api.tune import tune
     from benchmark_lib.backends.aot_inductor import AotInductor
     from benchmark_lib.backends.compiled import Compile
     from benchmark_lib.backends.cuda_graph import CudaGraph
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from benchmark_lib.profilers.compute import register_macs
     from benchmark_lib.results.capacity import Capacity
     from benchmark_lib.results.comparison import Comparison
+    from benchmark_lib.results.decision import Decision
     from benchmark_lib.results.diagnosis import Diagnosis
     from benchmark_lib.results.gate import check
     from benchmark_lib.results.layer_profile import LayerProfile
@@ -55,7 +57,7 @@ if TYPE_CHECKING:
     from benchmark_lib.workloads.training import Training
     from benchmark_lib.workloads.work import Inference
 
-# %% ../nbs/05_init.ipynb #da9ffd9d
+# %% ../nbs/05_init.ipynb #130429c8
 _MODULES = {
     "api.measure": "benchmark measure_size measure_compute measure_speed measure_memory measure_energy profile_layers",
     "api.compare": "compare",
@@ -67,6 +69,8 @@ _MODULES = {
     "api.capacity": "capacity",
     "workloads.serving": "Serving",
     "results.capacity": "Capacity",
+    "api.tune": "tune",
+    "results.decision": "Decision",
     "api.sweep": "sweep",
     "api.sweep_axes": "sweep_batch_sizes sweep_threads",
     "api.candidates": "Candidate",
@@ -106,6 +110,8 @@ _all_ = [
     "capacity",
     "Serving",
     "Capacity",
+    "tune",
+    "Decision",
     "sweep",
     "sweep_batch_sizes",
     "sweep_threads",

@@ -80,8 +80,14 @@ def by_mem_tracker(build, x, trains: bool) -> float:
 
     from benchmark_lib.workloads.training import default_loss
 
+    with torch.device("meta"):  # some initialisers need values
+        model, fakes = build().train(trains), {}
     with FakeTensorMode(allow_non_fake_inputs=True) as mode, torch.set_grad_enabled(trains):
-        model, x, tracker = build().train(trains), mode.from_tensor(x), MemTracker()
+        for module in model.modules():
+            for name, old in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+                new = fakes.setdefault(old, torch.empty(old.shape, dtype=old.dtype))
+                setattr(module, name, fakes.setdefault(new, nn.Parameter(new)) if old.requires_grad else new)
+        x, tracker = mode.from_tensor(x), MemTracker()
         tracker.track_external(model, optimizer := torch.optim.AdamW(model.parameters()), x)
         with tracker:
             for _ in range(1 + trains):

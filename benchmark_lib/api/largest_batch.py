@@ -26,23 +26,20 @@ from ..jobs.session import Session
 from ..jobs.subject import Subject
 from ..jobs.tasks import Task
 from ..options import Options
-from ..profilers.catalog import BUILT_IN, parse_metrics
+from ..profilers.catalog import BUILT_IN, blank_entries, parse_metrics
+from ..records.decision import checked_limits
 from ..records.metrics import CALLS_NEEDED
 from ..records.record import Record
-from ..records.table import Entry, column, entries_of
+from ..records.table import Entry, column
 from ..results.result import BenchmarkResult
 from ..runner import report_failures, run_on_devices
 from ..sensors.host_memory import free_bytes
 from ..workloads.work import Forward
 
-# %% ../../nbs/api/20_largest_batch.ipynb #fc82e448
+# %% ../../nbs/api/20_largest_batch.ipynb #67ba2101
 def _entries(limits: Mapping[str, float], place: Device) -> dict[str, Entry]:
-    if not isinstance(limits, Mapping):
-        raise TypeError("`limits` must map flat keys to numbers, as in {'memory_cpu_peak_mib': 2048}.")
-    table: dict[str, Entry] = {}
-    for metric in BUILT_IN.values():
-        table |= entries_of(metric.record(), metric.name, place.name if metric.on_device else None)
-    for key, limit in limits.items():
+    table = blank_entries(BUILT_IN.values(), place.name)
+    for key, limit in checked_limits(limits).items():
         check_positive(key, limit)
     return {key: column(key, [table])[0] for key in limits}
 

@@ -35,7 +35,7 @@ def print_safely(text: str, stream: TextIO | None) -> None:
             encoding = getattr(stream, "encoding", None) or "utf-8"
             print(text.encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)
 
-# %% ../../nbs/base/04_progress.ipynb #0127573d
+# %% ../../nbs/base/04_progress.ipynb #8c81b0e5
 class Progress:
     "A status line for the length of a `with` block."
 
@@ -44,10 +44,11 @@ class Progress:
         enabled: bool | None = None,  # None shows it in a terminal or a live notebook only
         total: int = 1,  # how many parts the work has
         clock: Callable[[], float] = time.monotonic,
+        limit_s: float | None = None,  # the longest that the work will take, if that is known
     ) -> None:
         self.enabled = _someone_is_watching() if enabled is None else enabled
         self.total, self.done, self.stage, self.clock = total, 0, "", clock
-        self.started_s = clock()
+        self.started_s, self.limit_s = clock(), limit_s
         self.next_draw_s = self.started_s + (0 if enabled else _QUIET_S)
         self.width = 0
         self.display: Any = None
@@ -59,6 +60,11 @@ class Progress:
             self.next_draw_s, elapsed_s = now_s + _REDRAW_S, now_s - self.started_s
             count = f"[{self.done}/{self.total}] " if self.total > 1 else ""
             left = f", about {elapsed_s * (self.total / self.done - 1):.0f} s left" if self.done else ""
+            left = (
+                f", at most {self.limit_s - elapsed_s:.0f} s left"
+                if (self.limit_s or 0) > elapsed_s and self.limit_s
+                else left
+            )
             self._draw(f"{count}{self.stage} ({elapsed_s:.0f} s{left})")
 
     def _draw(self, line: str) -> None:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-# %% ../../nbs/base/07_report.ipynb #62d76fd9
+# %% ../../nbs/base/07_report.ipynb #884de5b1
 @dataclass(frozen=True)
 class Table:
     "Rows of text under a header. The first `labels` columns name a row, and the rest are figures."
@@ -23,6 +23,7 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     labels: int = 1
+    wraps: bool = False  # whether its cells are prose, which may break across lines
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Remark:
     text: str
     is_failure: bool = False
 
-# %% ../../nbs/base/07_report.ipynb #5a975ecf
+# %% ../../nbs/base/07_report.ipynb #6cddb001
 _HTML = """\
 <div class="tex2jax_ignore mathjax_ignore" style="font-size:13px;line-height:1.45">
 <div style="font-size:15px;font-weight:600">{{ report.title }}</div>
@@ -41,13 +42,15 @@ _HTML = """\
 {% for paragraph in report.lead %}
 <div style="font-size:14px;max-width:56em;margin:0 0 8px;overflow-wrap:anywhere">{{ paragraph }}</div>
 {% endfor %}
+{{ pictures | safe }}
 <div style="display:flex;flex-wrap:wrap;align-items:flex-start;column-gap:32px">
 {% for table in report.tables %}
 <div style="overflow-x:auto;max-width:100%">
 <table style="border-collapse:collapse;margin:0 0 10px;font-size:13px;table-layout:auto;width:auto">
 {% for row in [table.header] + table.rows | list %}{% set tag = "th" if loop.first else "td" %}
 <tr style="background:none;border-bottom:1px solid rgba(128,128,128,{{ 0.7 if loop.first else 0.2 }})">
-{%- for cell in row %}<{{ tag }} style="padding:3px 10px;max-width:none;white-space:pre;text-align:
+{%- for cell in row %}<{{ tag }} style="padding:3px 10px;max-width:none;vertical-align:top;white-space:
+{{- 'normal;overflow-wrap:anywhere;min-width:6em' if table.wraps else 'pre' }};text-align:
 {{- 'left' if loop.index <= table.labels else 'right' }}">{{ cell }}</{{ tag }}>{% endfor -%}
 </tr>
 {% endfor %}
@@ -88,7 +91,7 @@ def _escaped(text: str) -> str:
     literal = re.sub(r"[\\`*_\[\]<>|#~$&!]|^[-+=]|(?<=^\d)[.)]|:(?=//|\w+:)", r"\\\g<0>", printable(text))
     return re.sub(r"^ +", lambda spaces: "&nbsp;" * len(spaces[0]), literal).replace("@", "@\u200b")
 
-# %% ../../nbs/base/07_report.ipynb #95b7f514
+# %% ../../nbs/base/07_report.ipynb #4a0dc507
 @dataclass(frozen=True)
 class Report:
     "Everything that is shown for one result."
@@ -113,9 +116,9 @@ class Report:
             blocks += ["To use it:", textwrap.indent(self.code, "    ")]
         return "\n\n".join(filter(None, blocks)) + "\n"
 
-    def to_html(self) -> str:
-        "A fragment for a notebook or a page."
-        return str(template(_HTML).render(report=self))
+    def to_html(self, pictures: str = "") -> str:
+        "A fragment for a notebook or a page. `pictures` is HTML of our own, to follow the lead."
+        return str(template(_HTML).render(report=self, pictures=pictures))
 
     def to_text(self) -> str:
         "Plain text for a terminal. Remarks wrap to its width; tables never lose a digit to it."
@@ -133,10 +136,12 @@ class Report:
         for source in self.tables:
             grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
             for index, heading in enumerate(source.header):
-                grid.add_column(text.Text(printable(heading)), justify="left" if index < source.labels else "right")
+                side: Any = "left" if index < source.labels else "right"
+                most = 24 if source.wraps and index < len(source.header) - 1 else None
+                grid.add_column(text.Text(printable(heading)), justify=side, overflow="fold", max_width=most)
             for row in source.rows:
                 grid.add_row(*(text.Text(printable(cell)) for cell in row))
-            unbounded.print("", grid)
+            (prose if source.wraps else unbounded).print("", grid)
         prose.print()
         for remark in self.remarks:
             item = table.Table.grid(padding=(0, 1))

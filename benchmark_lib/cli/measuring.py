@@ -20,11 +20,21 @@ from ..api.capacity import capacity
 from ..api.compare import compare
 from ..api.diagnose import diagnose
 from ..api.measure import benchmark, profile_layers
-from ..api.naming import load_model
+from ..api.naming import load_function, load_model
 from ..api.revisions import compare_revisions
 from ..api.selftest import run_selftest
+from ..api.tune import tune
 from ..base.report import Remark, Report, Table
-from .reading import BREACH, SUCCESS, Arguments, Reply, check_destination, gate, presenter
+from benchmark_lib.cli.reading import (
+    BREACH,
+    SUCCESS,
+    Arguments,
+    Reply,
+    check_destination,
+    gate,
+    parse_limits,
+    presenter,
+)
 from .specs import parse_inputs
 from ..devices.device import Device, accelerator_kinds, available_devices, default_devices
 from ..files.text import to_json
@@ -64,7 +74,7 @@ def _model_and_sample(spec: str, input_specs: list[str], arguments: Arguments) -
         raise ValueError(f"{spec} needs an input. Give its shape, as in --input 1x3x224x224.")
     return model, ()
 
-# %% ../../nbs/cli/03_measuring.ipynb #3612afc7
+# %% ../../nbs/cli/03_measuring.ipynb #207dd789
 def _run(arguments: Arguments) -> Reply:
     present, spec = presenter(arguments), arguments.pop("model")
     _take_workload(arguments)
@@ -101,6 +111,11 @@ def _ask(question: Callable[..., Exportable], arguments: Arguments) -> Reply:
     present, spec = presenter(arguments), arguments.pop("model")
     _take_workload(arguments)
     return present(question(*_model_and_sample(spec, arguments.pop("inputs"), arguments), **arguments))
+
+
+def _tune(arguments: Arguments) -> Reply:
+    score = {"score": load_function(arguments["score"])} if "score" in arguments else {}
+    return _ask(tune, arguments | score | {"limits": parse_limits(arguments["limits"])})
 
 
 def _layers(arguments: Arguments) -> Reply:
@@ -143,7 +158,7 @@ def _devices(arguments: Arguments) -> Reply:
         return to_json({"devices": entries}, indent=1), SUCCESS
     return Report(f"torch {torch.__version__}", "", [Table(header, rows, len(header))], remarks).to_text(), SUCCESS
 
-# %% ../../nbs/cli/03_measuring.ipynb #ab67c139
+# %% ../../nbs/cli/03_measuring.ipynb #406b6122
 def _selftest(arguments: Arguments) -> Reply:
     device = Device.parse(arguments["device"]) if "device" in arguments else default_devices()[0]
     checks, environment = run_selftest(device)
@@ -166,6 +181,7 @@ COMMANDS: dict[str, Callable[[Arguments], Reply]] = {
     "layers": _layers,
     "capacity": partial(_ask, capacity),
     "diagnose": partial(_ask, diagnose),
+    "tune": _tune,
     "devices": _devices,
     "selftest": _selftest,
 }

@@ -57,7 +57,7 @@ def _add_output(parser: ArgumentParser) -> None:
     for flag, what in {**files, "github-benchmark": "JSON for github-action-benchmark"}.items():
         group.add_argument(f"--{flag}", metavar="FILE", help=f"write {what}")
 
-# %% ../../nbs/cli/01_parser.ipynb #8afd4fe8
+# %% ../../nbs/cli/01_parser.ipynb #b7a2bb20
 def make_parser() -> ArgumentParser:
     "The parser of the whole command line."
     style: dict[str, Any] = {
@@ -108,6 +108,13 @@ def make_parser() -> ArgumentParser:
     add("--max-batch", type=int, metavar="N", help="the most requests in one call (default: 1)")
     add("--max-wait-ms", type=float, metavar="MS", help="how long a request may wait for a batch (default: 0)")
     add("--backend", metavar="NAME", help="such as compile, onnxruntime, aot_inductor or openvino")
+    add("-d", "--device", help="(default: where the model is)")
+    add = command("tune", "try ways to make a model faster, and choose one", _add_running, _add_workload, _add_output)
+    add("model", help=_MODEL_HELP)
+    add("--score", metavar="FILE.py:NAME", help="a function of a model that gives its accuracy, best for each example")
+    add("--max-drop", type=float, metavar="DROP", help="the loss of score to allow (default: the outputs must agree)")
+    add("--limit", dest="limits", action="append", default=[], metavar="KEY=VALUE", help="as in speed_cpu_p99_ms=20")
+    add("--by", metavar="KEY", help="the figure that decides (default: the median latency)")
     add("-d", "--device", help="(default: where the model is)")
     command("show", "show or convert a saved file", _add_output)("file")
     add = command("check", "hold a saved result to limits or a baseline, or judge a saved comparison")

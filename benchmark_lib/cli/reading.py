@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SUCCESS', 'BREACH', 'USAGE_ERROR', 'NOT_MEASURED', 'INTERRUPTED', 'Arguments', 'Reply', 'check_destination',
-           'presenter', 'show', 'gate', 'check_file']
+           'presenter', 'show', 'gate', 'parse_limits', 'check_file']
 
 # %% ../../nbs/cli/02_reading.ipynb #0151f7af
 import os
@@ -17,12 +17,13 @@ from typing import Any
 from ..base.checks import check_choice
 from ..files.format import file_text
 from ..results.comparison import Comparison
+from ..results.decision import Decision
 from ..results.exportable import Exportable
 from ..results.gate import check
 from ..results.loading import load
 from ..results.result import BenchmarkResult
 
-# %% ../../nbs/cli/02_reading.ipynb #472596d2
+# %% ../../nbs/cli/02_reading.ipynb #162a61b9
 SUCCESS, BREACH, USAGE_ERROR, NOT_MEASURED, INTERRUPTED = 0, 1, 2, 3, 130
 Arguments = dict[str, Any]
 Reply = tuple[str, int]
@@ -47,11 +48,13 @@ def presenter(arguments: Arguments) -> Callable[[Exportable], Reply]:
             getattr(found, method)(path)
         text = file_text(found._kind, found._body()) if as_json else found.to_markdown() if as_markdown else repr(found)
         statuses = {record.status for result in found._results() for *_, record in result.records()}
+        if isinstance(found, Decision):
+            return text, SUCCESS if found.name else BREACH
         return text, SUCCESS if statuses <= {"ok", "skipped"} else NOT_MEASURED
 
     return present
 
-# %% ../../nbs/cli/02_reading.ipynb #0c76da7a
+# %% ../../nbs/cli/02_reading.ipynb #f2fa1698
 def show(arguments: Arguments) -> Reply:
     "Print or convert a saved file."
     return presenter(arguments)(load(arguments["file"]))[0], SUCCESS
@@ -80,16 +83,21 @@ def gate(found: BenchmarkResult | Comparison, limits: dict[str, float], **option
     return [*lines, *dict.fromkeys(str(warning.message) for warning in caught)], code
 
 
-def check_file(arguments: Arguments) -> Reply:
-    "Hold a saved result to limits or to a baseline."
+def parse_limits(entries: list[str]) -> dict[str, float]:
+    "Limits from texts such as `speed_cpu_p99_ms=20`."
     limits = {}
-    for entry in arguments.pop("limits"):
+    for entry in entries:
         if not (
             parts := re.fullmatch(r"\s*([\w:]+)\s*=\s*(\d[\d_]*\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*", entry, re.IGNORECASE)
         ):
             raise ValueError(f"Cannot read the limit {entry!r}. Write KEY=NUMBER, as in speed_cpu_p99_ms=20.5.")
         limits[parts[1]] = float(parts[2])
-    name = arguments.pop("name", None)
+    return limits
+
+
+def check_file(arguments: Arguments) -> Reply:
+    "Hold a saved result to limits or to a baseline."
+    limits, name = parse_limits(arguments.pop("limits")), arguments.pop("name", None)
     found = load(path := arguments.pop("file"))
     is_whole = isinstance(found, Comparison) and len(found.results) > 1 and name is None and "baseline" not in arguments
     if "baseline" in arguments:

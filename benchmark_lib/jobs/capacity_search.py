@@ -71,7 +71,7 @@ def _why_none(forecast: Forecast, limit_ms: float) -> str:
         )
     return f"A request may wait {format_ms(wait_ms)} for a batch, so no rate keeps the limit. Lower `max_wait_ms`."
 
-# %% ../../nbs/jobs/12_capacity_search.ipynb #02f9d72e
+# %% ../../nbs/jobs/12_capacity_search.ipynb #6bf7928d
 _MOST_LOADS, _LOAD_REQUESTS, _BROKEN = 4, 3000, 1.15
 
 
@@ -79,22 +79,23 @@ def search_capacity(run: RunLoad, traffic: MakeTraffic, replicas: int, limit_ms:
     "The highest rate that keeps the limit, within about `limit_s` of real calls."
     forecast = saturated = Forecast(_saturated(run, traffic, limit_s / 15), replicas, traffic)
     loads, points, notes, confirmed = list[Served](), list[LoadPoint](), list[str](), False
-    rate, too_high = forecast.highest_rate(limit_ms), math.inf
+    rate, too_high, surprises = forecast.highest_rate(limit_ms), math.inf, list[LoadPoint]()
     trial = rate or 0.1 * forecast.saturation_per_s * (replicas > 1)  # one replica may be quick enough alone
     while trial and not confirmed and len(loads) < _MOST_LOADS and sum(load.length_s for load in loads) < 0.6 * limit_s:
         count = min(math.ceil(trial * limit_s / 4), _LOAD_REQUESTS)
         loads.append(served := run(traffic(trial, count, seed := typical_seed(forecast, trial, count)), None))
         point = point_of(trial, served.latencies_s, "measured")
         points.append(LoadPoint(rate_per_s=trial, source="measured") if served.is_overloaded else point)
-        too_high = too_high if points[-1].p99_ms <= _BROKEN * limit_ms else trial
-        confirmed = 0 < rate < too_high and bears_out(forecast, points[-1], count, seed)
-        if not confirmed:
-            forecast = _corrected(saturated, loads)
+        is_explained, is_kept = bears_out(forecast, points[-1], count, seed), points[-1].p99_ms <= _BROKEN * limit_ms
+        confirmed = bool(rate) and is_explained and is_kept
+        if not (rate and is_explained):
+            surprises += points[-1:] * (not is_explained)
+            forecast, too_high = _corrected(saturated, loads), too_high if is_kept else trial
             trial = rate = min(forecast.highest_rate(limit_ms), 0.9 * too_high)
-    if len(points) > confirmed:
-        first = "was overloaded" if math.isnan(points[0].p99_ms) else f"had a p99 of {format_ms(points[0].p99_ms)}"
+    for point in surprises[:1]:
+        first = "was overloaded" if math.isnan(point.p99_ms) else f"had a p99 of {format_ms(point.p99_ms)}"
         notes.append(
-            f"The simulation and the real load disagreed: at {significant(points[0].rate_per_s)} requests a second it "
+            f"The simulation and the real load disagreed: at {significant(point.rate_per_s)} requests a second it "
             f"{first}. The search went on from the calls that were measured under load."
         )
     if rate and not confirmed:
@@ -106,7 +107,7 @@ def search_capacity(run: RunLoad, traffic: MakeTraffic, replicas: int, limit_ms:
     low, high = rate_interval(forecast, limit_ms, rate) if rate else (0.0, 0.0)
     return Capacity(
         rate_per_s=rate,
-        low=min(low, rate * rate / high) if high > too_high else low,
+        low=low,
         high=min(high, too_high),
         limit_ms=limit_ms,
         service_ms=1e3 * statistics.fmean(forecast.services_s[1]),

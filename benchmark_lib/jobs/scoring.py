@@ -26,20 +26,20 @@ from ..model.private.names import hookless_twin
 from ..model.private.reducers import dynamo_context
 from ..model.private.torchscript import is_script
 from ..profilers.step import Step, survey
-from ..records.judgements import ScoreRecord
+from ..records.judgements import UNUSED_BACKEND, ScoreRecord
 from ..records.record import Record
 from ..workloads.work import Forward
 
-# %% ../../nbs/jobs/08_scoring.ipynb #f70736dc
+# %% ../../nbs/jobs/08_scoring.ipynb #c9149d3f
 class _Shipped:
     "Calls the model as it was timed."
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, ready: Forward | None = None) -> None:
         backend = step.options.setup.backend
         self.backend = replace(backend, keep=None) if getattr(backend, "keep", None) else backend  # type: ignore[type-var]
         self.step, self.calls = step, 0
         self.known = [one.sample for one in survey(step, limit_s=0)]
-        self.forwards = [self._prepared(self.known)]
+        self.forwards = [ready or self._prepared(self.known)]
 
     def _prepared(self, samples: list[Inputs]) -> Forward:
         with self.step.work.autocast(cache_enabled=False):
@@ -107,7 +107,7 @@ def _record_of(given: Any) -> ScoreRecord:
     except (TypeError, ValueError, ZeroDivisionError):
         raise BenchmarkError(f"`score` must give a number, or one for each example, not {repr(given)[:80]}.") from None
 
-# %% ../../nbs/jobs/08_scoring.ipynb #8784186e
+# %% ../../nbs/jobs/08_scoring.ipynb #f790aac4
 @dataclass
 class Score(Task):
     "The user's own measure of quality."
@@ -121,9 +121,10 @@ class Score(Task):
         is_moved = session.device is not None and session.device.torch_device != session.subject.home().torch_device
         with session.placed() as step:
             setup.backend.ensure_supported(step.device, setup.workload, setup.precision)
-            shipped = _Shipped(step) if is_moved or type(setup.backend) is not Eager else None
+            ready = getattr(session.stages.get("warm"), "prepared", None)  # by an earlier task of this job
+            shipped = _Shipped(step, ready) if is_moved or type(setup.backend) is not Eager else None
             with step.work.autocast():
                 record = _record_of(self.function(_stand_in(step, shipped) if shipped else step.model))
         if shipped and not shipped.calls and type(setup.backend) is not Eager:
-            return replace(record, notes=("`score` never called the model itself, so it says nothing of the backend.",))
+            return replace(record, notes=(UNUSED_BACKEND,))
         return record

@@ -25,8 +25,15 @@ from ..views.comparison_table import summarize_comparison
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+from collections.abc import Mapping
+from dataclasses import replace
 
-# %% ../../nbs/results/02_comparison.ipynb #5bc48ae9
+from ..records.decision import wishes_of
+from ..records.table import column, representative
+from .choosing import decide
+from .decision import Decision
+
+# %% ../../nbs/results/02_comparison.ipynb #7dda6a22
 @dataclass(frozen=True, kw_only=True, repr=False)
 class _Verdicts(ComparisonData, Exportable):
     results: dict[str, BenchmarkResult]
@@ -60,6 +67,21 @@ class _Verdicts(ComparisonData, Exportable):
         ]
         fallback = self.baseline if self.speedup(self.baseline, device).value == 1 else None
         return max(contenders, key=lambda name: self.speedup(name, device).value, default=fallback)
+
+    def choose(
+        self,
+        limits: Mapping[str, float] | None = None,  # by flat key, as for `check`
+        *,
+        by: str | None = None,  # a flat key; by default the median latency
+        max_drop: float | None = None,  # in the score's own units; without it, the outputs must agree
+    ) -> Decision:
+        "The best candidate that is shown to meet the limits, with a reason for each of the others."
+        wishes, tables = wishes_of(limits, by or "", max_drop, bool(self.scores)), self._tables().values()
+        named = [representative(column(key, tables)).device for key in [by, *wishes.limits] if key]
+        device = next(filter(None, [*named, *by_coverage(self._results())]), "")
+        if not by and not any(device in result.speed for result in self.results.values()):
+            raise ValueError("Speed was not among the metrics. Name the figure that decides, as in by='compute_macs'.")
+        return Decision(comparison=self, **decide(self, replace(wishes, by=by or f"speed_{device}_p50_ms"), device))
 
     def to_dataframe(self) -> "pd.DataFrame":
         "A row for each candidate."

@@ -13,16 +13,17 @@ from math import hypot, isfinite, isnan
 from ..base.checks import check_positive
 from ..base.errors import warn
 from ..files.text import FilePath
+from ..records.decision import checked_limits
 from ..records.judgements import NOTHING_TO_COMPARE
 from ..records.metrics import BUSY
 from ..records.record import Record
 from ..records.result import comparable
-from ..records.table import ABSENT, Entry, column, flat_key, is_number
+from ..records.table import ABSENT, Entry, column, flat_key
 from .comparison import Comparison
 from .loading import load
 from .result import BenchmarkResult
 
-# %% ../../nbs/results/06_gate.ipynb #72b0b8cf
+# %% ../../nbs/results/06_gate.ipynb #e0a6f7e6
 def _number(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:,.6g}"
 
@@ -35,8 +36,6 @@ def _missing(key: str, record: Record) -> str:
 def _limit_breaches(result: BenchmarkResult, limits: Mapping[str, float]) -> Iterator[str]:
     for key, limit in limits.items():
         (entry,) = column(key, [result._table()])
-        if not is_number(limit) or isnan(limit):
-            raise TypeError(f"The limit for {key!r} must be a number, not {limit!r}.")
         if isnan(entry.exact):
             yield _missing(key, entry.record)
         elif not entry.is_within(limit):
@@ -164,7 +163,7 @@ def _listing(result: BenchmarkResult, limits: Mapping[str, float] | None, others
     breaches = list(dict.fromkeys(filter(None, [*breaches, *others])))
     return [f"{result.name} has {len(breaches)} breach(es):", *(f"- {b}" for b in breaches)] if breaches else []
 
-# %% ../../nbs/results/06_gate.ipynb #db9a977c
+# %% ../../nbs/results/06_gate.ipynb #a2d6224d
 TOLERANCE = 0.2
 
 
@@ -178,8 +177,7 @@ def check(
     "Raise an `AssertionError` that lists every figure past its limit or worse than the baseline's."
     __tracebackhide__ = True  # pytest then shows the user's line
     baseline = load(baseline) if isinstance(baseline, str | os.PathLike) else baseline
-    if not isinstance(limits, Mapping | None):
-        raise TypeError("`limits` must map flat keys to numbers, as in {'speed_cpu_p99_ms': 20}.")
+    checked_limits(limits)
     if isinstance(result, Comparison):
         if baseline is not None or tolerance != TOLERANCE or len(result.results) < 2:
             raise TypeError("A comparison needs two candidates, and has its own baseline and tolerance. Pass only it.")

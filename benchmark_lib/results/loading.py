@@ -15,18 +15,22 @@ from ..files.store import header_of, read_points
 from ..files.text import FilePath, damage_explained, parse, read_bytes
 from .capacity import Capacity
 from .comparison import Comparison
+from .decision import Decision
 from .diagnosis import Diagnosis
 from .exportable import Exportable
 from .layer_profile import LayerProfile
 from .result import BenchmarkResult
 from .sweep import Sweep
 
-# %% ../../nbs/results/05_loading.ipynb #bf14a0b4
+# %% ../../nbs/results/05_loading.ipynb #051c45ee
 _DECODERS: dict[str, Callable[[Any], Exportable]] = {
     "result": lambda data: decode_result(data["result"], BenchmarkResult),
     "comparison": lambda data: Comparison(**decode_comparison(data, BenchmarkResult)),
     "sweep": lambda data: Sweep(results=[decode_result(result, BenchmarkResult) for result in data["results"]]),
     "layers": lambda data: build(LayerProfile, data["profile"]),
+    "decision": lambda data: build(
+        Decision, data["decision"] | {"comparison": _DECODERS["comparison"](data["comparison"])}
+    ),
     "capacity": lambda data: build(Capacity, data["capacity"]),
     "diagnosis": lambda data: build(Diagnosis, data["diagnosis"]),
 }

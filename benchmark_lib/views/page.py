@@ -12,7 +12,7 @@ from typing import Any
 
 from ..base.report import Report, template
 
-# %% ../../nbs/views/08_page.ipynb #42b924c0
+# %% ../../nbs/views/08_page.ipynb #6026dd21
 _PAGE = """\
 <!doctype html>
 <html lang="en">
@@ -23,15 +23,18 @@ _PAGE = """\
 <style>
 :root { color-scheme: light dark; font-family: system-ui, sans-serif }
 body { max-width: 68em; margin: 2em auto; padding: 0 1em; font-variant-numeric: tabular-nums }
-img { max-width: 100%; margin: 1.5em 1em 0 0; border-radius: 6px; vertical-align: top }
+img { max-width: 100%; margin: .75em 0; border-radius: 6px; vertical-align: top }
 h2 { font-size: 15px; margin-top: 2em }
 ul { columns: 22em; font-size: 12px; list-style: none; padding: 0; overflow-wrap: anywhere }
 li span { opacity: .65 }
 </style>
-{{ report.to_html() | safe }}
+{% set pictures %}
 {% for image in images %}
-<img alt="Plot {{ loop.index }} of the figures above" src="data:image/png;base64,{{ image }}">
+<img alt="Plot {{ loop.index }} of this page's figures" src="data:image/png;base64,{{ image }}">
 {% endfor %}
+{% endset %}
+{{ report.to_html(pictures if report.lead else '') | safe }}
+{{ '' if report.lead else pictures }}
 {% for heading, entries in sections.items() %}
 <h2>{{ heading }}</h2>
 <ul>{% for key, value in entries.items() %}<li><span>{{ key }}</span> {{ value }}</li>{% endfor %}</ul>
