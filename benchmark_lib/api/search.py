@@ -8,7 +8,7 @@ __all__ = ['Search']
 # %% ../../nbs/api/23_search.ipynb #2280e4ed
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -24,7 +24,7 @@ from ..records.metrics import CALLS_NEEDED
 from ..results.choosing import Ranking
 from ..results.objections import Objection, objections
 
-# %% ../../nbs/api/23_search.ipynb #729560f9
+# %% ../../nbs/api/23_search.ipynb #17ca19dc
 _WORTH_QUANTIZING = 0.1  # the share of the time in matrix products
 _CLOSE = 1.5  # a blend within this factor of the leader is still scored
 _MOST_FINALS, _MOST_FLOAT_SHARE = 3, 0.5
@@ -39,7 +39,6 @@ class Search:
     deadline_s: float
     not_tried: dict[str, str] = field(default_factory=dict)
     harmed: list[str] | None = None  # the linear layers, from the most sensitive
-    float_layers: tuple[str, ...] = ()  # that an INT8 recipe has been seen to need
 
     def __post_init__(self) -> None:
         self.case, self.device, self.done = self.trials.case, self.trials.case.place.name, self.trials.done
@@ -109,11 +108,8 @@ class Search:
         needed = max(1, self.lead() / _CLOSE) if self.only_speed else 0
         return self.trials.try_blend(blend, needed, timeout_s=self._room_s())
 
-    def attempt_and_mend(self, blend: Blend) -> Trial | None:
-        "If INT8 loses too much, leave twice as many of the most sensitive layers in float until it does not."
-        if blend.recipes[-1].rounds_to != "int8":
-            return self.attempt(blend)
-        trial = self.attempt(replace(blend, float_layers=self.float_layers))
+    def mend(self, trial: Trial | None) -> None:
+        "While INT8 would lead but loses too much, leave twice as many of the most sensitive layers in float."
         while trial and any(o.kind == "accuracy" for o in self.against(trial.blend.name)):
             if (self.only_speed and trial.speedup.value <= self.lead()) or self._room_s() < trial.length_s:
                 break
@@ -122,10 +118,7 @@ class Search:
                 self.harmed = [*cast(Harms, outcome.records[FindHarms.name, self.device]).by_layer]
             if (count := max(2 * len(trial.blend.float_layers), 1)) > _MOST_FLOAT_SHARE * len(self.harmed):
                 break
-            trial = self.attempt(replace(blend, float_layers=tuple(self.harmed[:count])))
-            if trial and all(o.kind == "limit" for o in self.against(trial.blend.name)):
-                self.float_layers = trial.blend.float_layers
-        return trial
+            trial = self.attempt(replace(trial.blend, float_layers=tuple(self.harmed[:count])))
 
     def _helps(self, trial: Trial) -> bool:
         is_sound = all(o.kind == "limit" or DROPPED in o.text for o in self.against(trial.blend.name))
@@ -134,18 +127,34 @@ class Search:
         )
 
     def explore(self, recipes: Sequence[Recipe]) -> None:
-        "The first three steps."
+        "All but the last step."
         self.not_tried |= {recipe.name: why for recipe in recipes if (why := recipe.obstacle(self.case))}
         able = sorted((r for r in recipes if r.name not in self.not_tried), key=lambda r: -r.promise(self.case))
-        tried = [self.attempt_and_mend(Blend((recipe,))) for recipe in able if "runtime" not in recipe.settles]
-        winners = sorted((t for t in tried if t and self._helps(t)), key=lambda trial: -trial.speedup.value)
-        if len((together := _on_top(Blend(), winners)).recipes) > 1:
+        runtimes = [recipe for recipe in able if "runtime" in recipe.settles]
+        for recipe in (recipe for recipe in able if recipe not in runtimes):
+            self.attempt(Blend((recipe,)))
+        for recipe in (recipe for recipe in runtimes if recipe.rounds_to == "int8"):
+            self._on_winners(recipe)
+        for trial in self._fastest_first(lambda recipes: any(recipe.rounds_to == "int8" for recipe in recipes)):
+            self.mend(trial)
+        if len((together := _on_top(Blend(), self._winners())).recipes) > 1:
             self.attempt(together)
-        for recipe in (recipe for recipe in able if "runtime" in recipe.settles):
-            trial = self.attempt_and_mend(blend := _on_top(Blend((recipe,)), winners))
-            has_failed = trial and any(o.kind in ("failed", "accuracy") for o in self.against(trial.blend.name))
-            if has_failed and any(not own.threads(self.case) for own in blend.recipes[:-1]):
-                self.attempt_and_mend(Blend((recipe,)))
+        for recipe in (recipe for recipe in runtimes if recipe.rounds_to != "int8"):
+            self._on_winners(recipe)
+
+    def _fastest_first(self, fits: Callable[[Sequence[Recipe]], bool]) -> list[Trial]:
+        timed = (trial for trial in self.done.values() if trial.speedup.value > 0 and fits(trial.blend.recipes))
+        return sorted(timed, key=lambda trial: -trial.speedup.value)
+
+    def _winners(self) -> list[Trial]:
+        alone = self._fastest_first(lambda recipes: len(recipes) == 1 and "runtime" not in recipes[0].settles)
+        return [*filter(self._helps, alone)]
+
+    def _on_winners(self, runtime: Recipe) -> None:
+        trial = self.attempt(blend := _on_top(Blend((runtime,)), self._winners()))
+        has_failed = trial and any(o.kind in ("failed", "accuracy") for o in self.against(trial.blend.name))
+        if has_failed and any(not recipe.threads(self.case) for recipe in blend.recipes[:-1]):
+            self.attempt(Blend((runtime,)))
 
     def confirm(self) -> None:
         "Time the leader afresh, and the next if that loses it the lead."

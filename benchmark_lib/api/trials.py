@@ -34,7 +34,7 @@ from ..results.comparison import Comparison
 from ..results.result import BenchmarkResult
 from ..runner import Outcome, key_of, report_failures, run_on_devices
 
-# %% ../../nbs/api/22_trials.ipynb #87714269
+# %% ../../nbs/api/22_trials.ipynb #c9f03a09
 def _pair(original: Subject, converting: str, changes: dict[str, Any]) -> list[Subject]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a library's advice on its own interface, of no use to the user
@@ -138,7 +138,7 @@ class Trials:
         metrics = parse_metrics(["speed", *self.metrics])
         own: list[Task] = [Measure(metric) for metric in metrics if metric.name != "speed" or calls]
         own += [] if is_checked else [Answer(), *self._scoring()]
-        ready, screen = OnSubject(Ready(), 1, "the blend"), Screen(_TOLERANCE, needed=needed)
+        ready, screen = OnSubject(Ready(), 1, "the candidate"), Screen(_TOLERANCE, needed=needed)
         ready.imports, later = (
             tuple(name for r in blend.recipes for name in r.imports),
             [IfAhead(t, screen) for t in own],

@@ -23,7 +23,7 @@ from ..base.errors import BenchmarkError, UnsupportedDeviceError
 from ..model.inputs import Inputs
 from ..workloads.work import Forward, Inference, Listener, Workload
 
-# %% ../../nbs/backends/00_base.ipynb #0191b796
+# %% ../../nbs/backends/00_base.ipynb #c57bc88f
 class Backend(ABC):
     "A way to execute a model. Subclass it with a `name` and a `prepare`."
 

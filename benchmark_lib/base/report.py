@@ -34,13 +34,13 @@ class Remark:
     text: str
     is_failure: bool = False
 
-# %% ../../nbs/base/07_report.ipynb #6cddb001
+# %% ../../nbs/base/07_report.ipynb #dd6cd084
 _HTML = """\
 <div class="tex2jax_ignore mathjax_ignore" style="font-size:13px;line-height:1.45">
-<div style="font-size:15px;font-weight:600">{{ report.title }}</div>
+<div style="font-size:16px;font-weight:600;overflow-wrap:anywhere">{{ report.title }}</div>
 <div style="opacity:.7;margin-bottom:6px">{{ report.subtitle }}</div>
 {% for paragraph in report.lead %}
-<div style="font-size:14px;max-width:56em;margin:0 0 8px;overflow-wrap:anywhere">{{ paragraph }}</div>
+<div style="font-size:15px;max-width:52em;margin:0 0 8px;overflow-wrap:anywhere">{{ paragraph }}</div>
 {% endfor %}
 {{ pictures | safe }}
 <div style="display:flex;flex-wrap:wrap;align-items:flex-start;column-gap:32px">
@@ -50,7 +50,7 @@ _HTML = """\
 {% for row in [table.header] + table.rows | list %}{% set tag = "th" if loop.first else "td" %}
 <tr style="background:none;border-bottom:1px solid rgba(128,128,128,{{ 0.7 if loop.first else 0.2 }})">
 {%- for cell in row %}<{{ tag }} style="padding:3px 10px;max-width:none;vertical-align:top;white-space:
-{{- 'normal;overflow-wrap:anywhere;min-width:6em' if table.wraps else 'pre' }};text-align:
+{{- 'normal;min-width:%s' % ('11em' if loop.last else '4em') if table.wraps else 'pre' }};text-align:
 {{- 'left' if loop.index <= table.labels else 'right' }}">{{ cell }}</{{ tag }}>{% endfor -%}
 </tr>
 {% endfor %}
@@ -63,7 +63,8 @@ _HTML = """\
 {%- if remark.about %}<b>{{ remark.about }}:</b> {% endif %}{{ remark.text }}</div>
 {% endfor %}
 {% if report.code %}
-<pre style="margin:10px 0;padding:8px;overflow-x:auto;background:rgba(128,128,128,.12)">{{ report.code }}</pre>
+<details style="margin:10px 0" {{ "open" if report.code.count("\\n") < 12 }}><summary>The code to use it</summary>
+<pre style="margin:4px 0;padding:8px;overflow-x:auto;background:rgba(128,128,128,.12)">{{ report.code }}</pre></details>
 {% endif %}
 </div>"""
 

@@ -6,16 +6,17 @@
 __all__ = ['run_snippet', 'applied']
 
 # %% ../../nbs/base/10_snippets.ipynb #2e6a2ae1
+import logging
 import os
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
-# %% ../../nbs/base/10_snippets.ipynb #f6fd7ecb
+# %% ../../nbs/base/10_snippets.ipynb #e3503189
 def run_snippet(code: str, model: object) -> Any:
     "The `model` that `code` leaves."
-    scope = {"model": model}
-    with patch.dict(os.environ):
+    scope, quiet = {"model": model}, logging.root.handlers or [logging.NullHandler()]
+    with patch.dict(os.environ), patch.object(logging.root, "handlers", quiet):
         exec(compile(code, "<tuned model>", "exec"), scope)
     return scope["model"]
 

@@ -171,7 +171,7 @@ class _Placing:
         with changed_settings(threads=step.options.setup.threads or torch.get_num_threads()), step.work.active():
             yield step
 
-# %% ../../nbs/jobs/05_session.ipynb #f2076a2d
+# %% ../../nbs/jobs/05_session.ipynb #cb000d81
 @dataclass
 class Session(_Placing):
     "One subject on its way to being measured."
@@ -190,7 +190,7 @@ class Session(_Placing):
                 )
             if is_changed := type(setup.backend) is not Eager:
                 setup.backend.ensure_supported(step.device, setup.workload, setup.precision)
-                self.emit(Working(f"preparing {setup.backend.name}"))
+                self.emit(Working(f"preparing {setup.backend}"))
                 step = prepare(step)
             self.emit(Working("first call"))
             step, output = make_first_call(step)

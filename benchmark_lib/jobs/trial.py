@@ -24,7 +24,7 @@ from ..profilers.timing import shuffled
 from ..records.record import Record
 from ..workloads.work import Forward
 
-# %% ../../nbs/jobs/13_trial.ipynb #4e9258e8
+# %% ../../nbs/jobs/13_trial.ipynb #f6c2f1bc
 DROPPED = "It was dropped after a short race."
 
 
@@ -45,7 +45,7 @@ class IfAhead(OnSubject):
     "A task for the second of the two."
 
     def __init__(self, task: Task, screen: Screen) -> None:
-        super().__init__(task, 1, "the blend")
+        super().__init__(task, 1, "the candidate")
         self.screen = screen
 
     def run(self, sessions: Sequence[Session]) -> Record:

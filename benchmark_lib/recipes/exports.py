@@ -26,14 +26,18 @@ from .conversions import PRODUCTS
 from .recipe import Case, Recipe
 from ..workloads.serving import kinds_of
 
-# %% ../../nbs/recipes/03_exports.ipynb #5f35d476
+# %% ../../nbs/recipes/03_exports.ipynb #50fbdc40
 def named_inputs(model: object, sample: Inputs) -> dict[str, Tensor]:
     "The sample by the names of `forward`'s parameters, or nothing if it is not all plain tensors with names."
     try:
         bound = inspect.signature(getattr(model, "forward", None)).bind(*sample.args, **sample.kwargs)  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return {}
-    return dict(bound.arguments) if all(type(value) is Tensor for value in bound.arguments.values()) else {}
+    named = dict(bound.arguments)
+    for name, parameter in bound.signature.parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:  # a tokenizer may give more than the model names
+            named |= named.pop(name, {})
+    return named if all(type(value) is Tensor and name.isidentifier() for name, value in named.items()) else {}
 
 
 def export_lines(case: Case) -> str:
@@ -48,10 +52,10 @@ def export_lines(case: Case) -> str:
         shape = [max(size, 2) if d in dims else size for d, size in enumerate(x.shape)]
         device = f", device={case.place.name!r}" * case.place.is_accelerator
         examples.append(f"    {name!r}: torch.ones({shape}, dtype={x.dtype}{device}),")
-        free.append(f"{name!r}: {{{', '.join(f'{d}: free' for d in dims)}}}")
-    start = ["example = {", *examples, "}", "free = torch.export.Dim.AUTO", f"shapes = {{{', '.join(free)}}}"]
+        free += [f"shapes[example[{name!r}]] = {{{', '.join(f'{d}: free' for d in dims)}}}"] * bool(dims)
+    start = ["example = {", *examples, "}", "shapes, free = torch.export.ShapesCollection(), torch.export.Dim.AUTO"]
     export = "program = torch.export.export(model, (), example, dynamic_shapes=shapes)"
-    return "\n".join([*start, export, "nesting = program.call_spec.out_spec"])
+    return "\n".join([*start, *free, export, "nesting = program.call_spec.out_spec"])
 
 
 def header(case: Case) -> tuple[str, list[str]]:

@@ -22,7 +22,7 @@ from ..records.judgements import Agreement, ScoreRecord, Speedup
 from ..records.table import Entry, column, representative
 from .summaries import describe_run, describe_setup
 
-# %% ../../nbs/views/12_decision.ipynb #bfd8309a
+# %% ../../nbs/views/12_decision.ipynb #65d85f65
 def _asked_for(decision: DecisionData) -> str:
     tables, wishes = decision.comparison._tables().values(), decision.wishes
     entries = {key: representative(column(key, tables)) for key in [*wishes.limits, wishes.by]}
@@ -43,14 +43,22 @@ def summarize_decision(decision: DecisionData) -> Report:
         speed = "baseline" if name == found.baseline else format_speedup(speedup) if speedup > 0 else ""
         rows.append([name, speed, decision.reasons.get(name, "Chosen.")])
     remarks = [Remark("Asked for", _asked_for(decision)), *(Remark("", note) for note in decision.notes)]
-    remarks += merged(Remark(f"Not tried, {name}", why) for name, why in decision.not_tried.items())
+    skipped = merged(Remark(name, why) for name, why in decision.not_tried.items())
+    remarks += [Remark("Not tried", f"{remark.about}. {remark.text}") for remark in skipped]
     baseline = found.results[found.baseline]
     subtitle = " · ".join(filter(None, [*describe_setup(baseline.setup), decision.device, describe_run([baseline])]))
+    remarks.append(Remark("Measured on", subtitle))
     table = Table(["Candidate", "Speed", "Why not"], rows, labels=3, wraps=True)
-    title = f"Which {baseline.setup.get('model', 'model')} to ship"
-    return Report(title, subtitle, [table], remarks, decision.code, lead=[decision.summary])
+    return Report(
+        f"What to ship: {baseline.setup.get('model', 'the model')}",
+        "",
+        [table],
+        remarks,
+        decision.code,
+        lead=[decision.summary],
+    )
 
-# %% ../../nbs/views/12_decision.ipynb #be4f9ec1
+# %% ../../nbs/views/12_decision.ipynb #42faa911
 def _axis_key(decision: DecisionData) -> str:
     keys, usual = [*decision.wishes.limits, decision.wishes.by], f"speed_{decision.device}_p50_ms"
     has_speed = any(usual in table for table in decision.comparison._tables().values())
@@ -94,13 +102,13 @@ def plot_decision(decision: DecisionData) -> "Figure":
         if name != found.baseline and (score := found.scores.get(name)) and math.isfinite(score.drop_high):
             axes.plot([x, x], [y + score.drop - end for end in (score.drop_low, score.drop_high)], color=colour, lw=1)
         style = {"marker": "*", "ms": 18, "zorder": 3} if name == decision.name else {"marker": marker, "ms": 7}
-        axes.plot(x, y, ls="", color=colour, label=label(name, 32) + " (chosen)" * (name == decision.name), **style)
+        axes.plot(x, y, ls="", color=colour, label=label(name, 40) + " (chosen)" * (name == decision.name), **style)
     entries = column(key, found._tables().values())
     _shade_limits(axes, decision, representative(entries), decision.wishes.limits.get(key))
     label_axis(axes.xaxis, entries)
     axes.set_ylabel("Score (higher is better)" if found.scores else "Relative error of the outputs")
     if missing := [name for name in found.results if name not in places]:
-        axes.set_title(label(f"Too few figures to show: {', '.join(missing)}", 80), fontsize=8, color=GREY)
+        axes.set_title(label(f"Not scored or not timed: {', '.join(missing)}", 80), fontsize=8, color=GREY)
     if places:
         figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return figure

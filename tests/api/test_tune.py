@@ -124,13 +124,14 @@ class Net(nn.Module):
         self.conv, self.words = nn.Conv2d(2, 4, 3), nn.Embedding(9, 16)
         self.head = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 3))
 
-    def forward(self, image, unused=None, ids=None):
+    def forward(self, image, unused=None, ids=None, **ignored):
         image = self.conv(image).flatten(1)
         return {"logits": self.head(image + self.words(ids).mean(1)), "image": image}
 
 
 def net_sample(batch, length):
-    return bl.Inputs(torch.rand(batch, 2, 4, 4), ids=torch.randint(9, (batch, length)))
+    ids = torch.randint(9, (batch, length))
+    return bl.Inputs(torch.rand(batch, 2, 4, 4), types=0 * ids, ids=ids)
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
