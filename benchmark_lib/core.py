@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_quantized', 'ensure_not_replicated', 'ensure_device_supported', 'device_supported', 'available_devices']
 
-# %% ../nbs/00_core.ipynb #ed94e598
+# %% ../nbs/00_core.ipynb #86d60bf0
 import re
 from collections.abc import Sequence
 
@@ -15,6 +15,7 @@ from torch.ao.nn import quantized
 
 from .base.errors import UnsupportedDeviceError
 from .devices.device import Device
+from .devices.device import available_devices as available_devices
 from .model.private.torchscript import graph_nodes, is_script
 from .model.reach import attributes_of, named_modules, reachable, root_modules
 from .model.weights import is_packed

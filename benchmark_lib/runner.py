@@ -109,7 +109,21 @@ def _reason_to_skip(job: Job, outcome: Outcome, threads: int) -> str:
         return _skipping(f"one call has {format_count(macs)} MACs, which would take minutes to measure")
     return ""
 
-# %% ../nbs/02_runner.ipynb #e4b8eda6
+# %% ../nbs/02_runner.ipynb #e3060561
+_DOING = {
+    "loading": "copying the model",
+    "first call": "making the first call",
+    "compute": "counting MACs",
+    "speed": "timing",
+    "race": "timing in turns",
+    "turns": "timing in turns",
+    "outputs": "reading the outputs",
+    "score": "scoring",
+    "preparation": "preparing",
+    "diagnosis": "diagnosing",
+}
+
+
 class _OverdueError(BaseException):
     "Passes through a model's own handlers, as Ctrl-C does."
 
@@ -130,8 +144,7 @@ class _Recorder:
         job, outcome = self.job, self.outcome
         if isinstance(event, Working):
             self.stage = event.stage or self.stage
-            place = [self.label, job.device.name if job.device else "", event.stage]
-            self.progress.update(": ".join(filter(None, place)) if event.stage else None)
+            self.progress.update(event.stage and self._in_words(event.stage), event.limit_s)
             if time.monotonic() > self.deadline_s:
                 raise _OverdueError
         elif isinstance(event, Described):
@@ -144,6 +157,18 @@ class _Recorder:
             self._fail(event.task, event.status, event.reason)
         elif isinstance(event, NeedsReplicas):
             self.replicas = event.count
+
+    def _in_words(self, stage: str) -> str:
+        names, device = [task.name for task in self.job.tasks], self.job.device
+        place = f" on {device.name}" if device else ""
+        step = f", step {names.index(stage) + 1} of {len(names)}" if stage in names and len(names) > 1 else ""
+        task, _, whose = stage.partition(" of ") if stage in names else (stage, "", "")
+        doing, label = _DOING.get(task, f"measuring {task}" if stage in names else task), whose or self.label
+        return f"{label}: " * bool(label) + doing + place + step
+
+    def is_preparing(self) -> bool:
+        "Whether the job is compiling or exporting, or may be."
+        return self.stage.startswith(("preparing", "first call"))
 
     def from_replica(self, event: Event) -> None:
         "The failure of another replica is the job's own."
@@ -164,7 +189,7 @@ class _Recorder:
             )
         self.outcome.fail([task for task in waiting if name in (None, task.name)], job.device, status, reason)
 
-# %% ../nbs/02_runner.ipynb #52e043cf
+# %% ../nbs/02_runner.ipynb #4d4915ba
 _turn = [threading.RLock()]
 if hasattr(os, "register_at_fork"):  # a fork may copy the lock while a thread that the child lacks is holding it
     os.register_at_fork(after_in_child=lambda: _turn.__setitem__(0, threading.RLock()))
@@ -227,7 +252,8 @@ def _run(job: Job, policy: Policy, outcome: Outcome, progress: Progress, label: 
             for task in job.tasks:
                 outcome.records.pop(key_of(task, job.device), None)
             try:
-                run_job(job, recorder)
+                with progress.ticking(recorder.is_preparing):
+                    run_job(job, recorder)
             except _OverdueError:
                 outcome.fail(job.tasks, job.device, "skipped", _skipping(f"it took over {limit_s:g} s"))
         if recorder.replicas > 1:

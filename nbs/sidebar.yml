@@ -22,6 +22,7 @@ website:
           - auto: model
           - auto: devices
           - auto: sensors
+          - auto: recipes
           - auto: profilers
           - auto: jobs
           - auto: isolation

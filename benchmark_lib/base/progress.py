@@ -6,11 +6,15 @@
 __all__ = ['print_safely', 'Progress']
 
 # %% ../../nbs/base/04_progress.ipynb #4ccad701
+import shutil
 import sys
+import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TextIO
+
+from .report import printable, shortened
 
 # %% ../../nbs/base/04_progress.ipynb #f6e9e376
 _QUIET_S = 1.0
@@ -35,7 +39,7 @@ def print_safely(text: str, stream: TextIO | None) -> None:
             encoding = getattr(stream, "encoding", None) or "utf-8"
             print(text.encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)
 
-# %% ../../nbs/base/04_progress.ipynb #8c81b0e5
+# %% ../../nbs/base/04_progress.ipynb #7847de34
 class Progress:
     "A status line for the length of a `with` block."
 
@@ -49,23 +53,48 @@ class Progress:
         self.enabled = _someone_is_watching() if enabled is None else enabled
         self.total, self.done, self.stage, self.clock = total, 0, "", clock
         self.started_s, self.limit_s = clock(), limit_s
+        self.stage_started_s, self.stage_limit_s = self.started_s, 0.0
         self.next_draw_s = self.started_s + (0 if enabled else _QUIET_S)
         self.width = 0
         self.display: Any = None
 
-    def update(self, stage: str | None = None) -> None:
-        "Note a new stage, or that the present one is still going."
-        self.stage = stage or self.stage
-        if self.enabled and (now_s := self.clock()) >= self.next_draw_s:
-            self.next_draw_s, elapsed_s = now_s + _REDRAW_S, now_s - self.started_s
-            count = f"[{self.done}/{self.total}] " if self.total > 1 else ""
-            left = f", about {elapsed_s * (self.total / self.done - 1):.0f} s left" if self.done else ""
-            left = (
-                f", at most {self.limit_s - elapsed_s:.0f} s left"
-                if (self.limit_s or 0) > elapsed_s and self.limit_s
-                else left
-            )
-            self._draw(f"{count}{self.stage} ({elapsed_s:.0f} s{left})")
+    def update(self, stage: str | None = None, limit_s: float = 0.0) -> None:
+        "Note a new stage, or that the present one is still going. It may say how much longer it takes at most."
+        if not self.enabled:
+            return
+        now_s = self.clock()
+        if limit_s or stage not in (None, self.stage):
+            self.stage, self.stage_started_s, self.stage_limit_s = stage or self.stage, now_s, limit_s
+        if now_s >= self.next_draw_s:
+            self.next_draw_s, times = now_s + _REDRAW_S, self._times(now_s)
+            line = f"[{self.done}/{self.total}] " * (self.total > 1) + printable(self.stage)
+            columns = 200 if _kernel() else shutil.get_terminal_size().columns  # a line that wraps cannot be rubbed out
+            self._draw(f"{shortened(line, max(columns - len(times) - 4, 8))} ({times})")
+
+    def _times(self, now_s: float) -> str:
+        spent_s, stage_s = now_s - self.started_s, now_s - self.stage_started_s
+        spent = f"{stage_s:.0f} s, {spent_s:.0f} s in all" if 3 <= stage_s <= spent_s - 1 else f"{spent_s:.0f} s"
+        if self.done:
+            return f"{spent}, about {spent_s * (self.total / self.done - 1):.0f} s left"
+        left_s = self.limit_s - spent_s if self.limit_s else self.stage_limit_s - stage_s
+        return spent + f", at most {left_s:.0f} s left" * (left_s >= 1)
+
+    @contextmanager
+    def ticking(self, is_safe: Callable[[], bool]) -> Iterator[None]:
+        "Keep the line moving through work that does not come back to update it, whenever that `is_safe`."
+        ended = threading.Event()
+
+        def tick() -> None:
+            while not ended.wait(_REDRAW_S):
+                if is_safe():
+                    self.update()
+
+        with ExitStack() as stack:
+            if self.enabled:
+                (thread := threading.Thread(target=tick, daemon=True)).start()
+                stack.callback(thread.join)
+                stack.callback(ended.set)
+            yield
 
     def _draw(self, line: str) -> None:
         if _kernel():

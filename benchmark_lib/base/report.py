@@ -10,12 +10,17 @@ import io
 import re
 import shutil
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-# %% ../../nbs/base/07_report.ipynb #884de5b1
+from .notes import footnote, gravity
+
+# %% ../../nbs/base/07_report.ipynb #a01483e0
+_GAP = 2  # between columns in a terminal
+
+
 @dataclass(frozen=True)
 class Table:
     "Rows of text under a header. The first `labels` columns name a row, and the rest are figures."
@@ -24,6 +29,32 @@ class Table:
     rows: Sequence[Sequence[str]]
     labels: int = 1
     wraps: bool = False  # whether its cells are prose, which may break across lines
+
+    def widths(self) -> list[int]:
+        "The characters in the longest cell of each column."
+        return [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
+
+    def transposed(self) -> "Table":
+        "With its rows as columns."
+        header, *rows = zip(self.header, *self.rows, strict=True)
+        return Table([heading.strip() for heading in header], rows)
+
+    def parts(self, width: int) -> list[tuple["Table", list[int]]]:
+        "Tables that each fit in `width` and repeat the labels, with the widths of their columns."
+        widths, groups = self.widths(), [list[int]()]
+        if sum(widths) + _GAP * (len(widths) - 1) > width:  # long labels break across lines, and figures never do
+            most = max(width // 2 // self.labels, 12)
+            widths[: self.labels] = [min(own, most) for own in widths[: self.labels]]
+        labels = [*range(self.labels)]
+        for index in range(self.labels, len(widths)):
+            if groups[-1] and sum(widths[i] + _GAP for i in [*labels, *groups[-1]]) + widths[index] > width:
+                groups.append([])
+            groups[-1].append(index)
+        parts = []
+        for columns in ([*labels, *group] for group in groups):
+            header, *rows = ([row[index] for index in columns] for row in (self.header, *self.rows))
+            parts.append((Table(header, rows, self.labels), [widths[index] for index in columns]))
+        return parts
 
 
 @dataclass(frozen=True)
@@ -34,7 +65,7 @@ class Remark:
     text: str
     is_failure: bool = False
 
-# %% ../../nbs/base/07_report.ipynb #dd6cd084
+# %% ../../nbs/base/07_report.ipynb #f61eb97f
 _HTML = """\
 <div class="tex2jax_ignore mathjax_ignore" style="font-size:13px;line-height:1.45">
 <div style="font-size:16px;font-weight:600;overflow-wrap:anywhere">{{ report.title }}</div>
@@ -57,11 +88,14 @@ _HTML = """\
 </table></div>
 {% endfor %}
 </div>
-{% for remark in report.remarks %}
+{% for remark in report.listed() %}
 <div style="margin:3px 0;padding-left:8px;overflow-wrap:anywhere;border-left:3px solid
 {{ '#d9822b' if remark.is_failure else 'rgba(128,128,128,.35);opacity:.8' }}">
 {%- if remark.about %}<b>{{ remark.about }}:</b> {% endif %}{{ remark.text }}</div>
 {% endfor %}
+{% if report.footer() %}
+<div style="margin:8px 0;font-size:11.5px;opacity:.7;max-width:64em;overflow-wrap:anywhere">{{ report.footer() }}</div>
+{% endif %}
 {% if report.code %}
 <details style="margin:10px 0" {{ "open" if report.code.count("\\n") < 12 }}><summary>The code to use it</summary>
 <pre style="margin:4px 0;padding:8px;overflow-x:auto;background:rgba(128,128,128,.12)">{{ report.code }}</pre></details>
@@ -92,7 +126,24 @@ def _escaped(text: str) -> str:
     literal = re.sub(r"[\\`*_\[\]<>|#~$&!]|^[-+=]|(?<=^\d)[.)]|:(?=//|\w+:)", r"\\\g<0>", printable(text))
     return re.sub(r"^ +", lambda spaces: "&nbsp;" * len(spaces[0]), literal).replace("@", "@\u200b")
 
-# %% ../../nbs/base/07_report.ipynb #4a0dc507
+# %% ../../nbs/base/07_report.ipynb #d60315a3
+def _grids(source: Table, width: int) -> Iterator[Any]:
+    from rich import box, table, text
+
+    prose = [*[24] * (len(source.header) - 1), width]
+    for part, widths in [(source, prose)] if source.wraps else source.parts(width):
+        grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, _GAP - 1, 0, 0))
+        for index, (heading, most) in enumerate(zip(part.header, widths, strict=True)):
+            side: Any = "left" if index < part.labels else "right"
+            is_capped = index < part.labels and most < width
+            grid.add_column(
+                text.Text(printable(heading)), justify=side, overflow="fold", max_width=most if is_capped else None
+            )
+        for row in part.rows:
+            grid.add_row(*(text.Text(printable(cell)) for cell in row))
+        yield grid
+
+# %% ../../nbs/base/07_report.ipynb #39c3713f
 @dataclass(frozen=True)
 class Report:
     "Everything that is shown for one result."
@@ -103,6 +154,18 @@ class Report:
     remarks: Sequence[Remark] = field(default_factory=list)
     code: str = ""
     lead: Sequence[str] = ()  # the answer, in paragraphs that come before the tables
+    facts: Sequence[str] = ()  # for the footer
+
+    def listed(self) -> list[Remark]:
+        "The remarks that a reader should act on, with the gravest first."
+        listed = [remark for remark in self.remarks if remark.is_failure or footnote(remark.text, "") is None]
+        return sorted(listed, key=lambda remark: -1 if remark.is_failure else gravity(remark.text))
+
+    def footer(self) -> str:
+        "The standing facts."
+        shown = " ".join(cell for table in self.tables for row in (table.header, *table.rows) for cell in row)
+        notes = [footnote(remark.text, shown) for remark in self.remarks if not remark.is_failure]
+        return " ".join(dict.fromkeys(filter(None, [*notes, *self.facts])))
 
     def to_markdown(self) -> str:
         "GitHub-flavoured Markdown."
@@ -111,8 +174,8 @@ class Report:
             rule = [":--" if index < table.labels else "--:" for index in range(len(table.header))]
             lines = [map(_escaped, table.header), rule, *(map(_escaped, row) for row in table.rows)]
             blocks.append("\n".join(f"| {' | '.join(cells)} |" for cells in lines))
-        items = [(f"**{_escaped(r.about).strip()}:** " if r.about else "") + _escaped(r.text) for r in self.remarks]
-        blocks.append("\n".join(f"- {item}" for item in items))
+        items = [(f"**{_escaped(r.about).strip()}:** " if r.about else "") + _escaped(r.text) for r in self.listed()]
+        blocks += ["\n".join(f"- {item}" for item in items), _escaped(self.footer())]
         if self.code:  # indented, since no text can close such a block
             blocks += ["To use it:", textwrap.indent(self.code, "    ")]
         return "\n\n".join(filter(None, blocks)) + "\n"
@@ -122,10 +185,10 @@ class Report:
         return str(template(_HTML).render(report=self, pictures=pictures))
 
     def to_text(self) -> str:
-        "Plain text for a terminal. Remarks wrap to its width; tables never lose a digit to it."
-        from rich import box, console, table, text
+        "Plain text that fits the terminal's width. No figure loses a digit to it."
+        from rich import console, table, text
 
-        output, width = io.StringIO(), min(shutil.get_terminal_size((100, 24)).columns, 120)
+        output, width = io.StringIO(), min(shutil.get_terminal_size((80, 24)).columns, 120)
         prose, unbounded = (
             console.Console(file=output, width=columns, color_system=None, force_jupyter=False)
             for columns in (width, 10_000)
@@ -135,22 +198,18 @@ class Report:
         for paragraph in self.lead:
             prose.print("", text.Text(printable(paragraph)), sep="\n")
         for source in self.tables:
-            grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-            for index, heading in enumerate(source.header):
-                side: Any = "left" if index < source.labels else "right"
-                most = 24 if source.wraps and index < len(source.header) - 1 else None
-                grid.add_column(text.Text(printable(heading)), justify=side, overflow="fold", max_width=most)
-            for row in source.rows:
-                grid.add_row(*(text.Text(printable(cell)) for cell in row))
-            (prose if source.wraps else unbounded).print("", grid)
-        prose.print()
-        for remark in self.remarks:
+            for grid in _grids(source, width):
+                (prose if source.wraps else unbounded).print("", grid, sep="\n")
+        prose.print(end="\n" * bool(self.listed()))
+        for remark in self.listed():
             item = table.Table.grid(padding=(0, 1))
             item.add_column()
             item.add_column(overflow="fold")
             about = f"{remark.about}: " if remark.about else ""
             item.add_row("!" if remark.is_failure else "-", text.Text(printable(about + remark.text)))
             prose.print(item)
+        if footer := self.footer():
+            prose.print("", text.Text(printable(footer)), sep="\n")
         output.write("\n" + "\n".join(map(printable, self.code.splitlines())))
         return "\n".join(line.rstrip() for line in output.getvalue().splitlines()).rstrip()
 

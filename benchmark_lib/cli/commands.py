@@ -17,10 +17,12 @@ from .parser import make_parser
 from .reading import INTERRUPTED, NOT_MEASURED, USAGE_ERROR, Arguments, Reply, check_file, show
 from ..sensors.host_memory import flush_c_streams
 
-# %% ../../nbs/cli/04_commands.ipynb #7736e417
+# %% ../../nbs/cli/04_commands.ipynb #5667c1fd
 def _command(name: str) -> Callable[[Arguments], Reply]:
     if name in ("show", "check"):
         return show if name == "show" else check_file
+    for switch in ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_SAFETENSORS_CONVERSION"):  # requests that nobody asked for
+        os.environ.setdefault(switch, "1")
     from benchmark_lib.cli.measuring import COMMANDS  # and with them torch
 
     return COMMANDS[name]

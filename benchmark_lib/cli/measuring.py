@@ -18,13 +18,17 @@ import torch
 from ..api.candidates import Candidate
 from ..api.capacity import capacity
 from ..api.compare import compare
+from ..api.compare_backends import compare_backends
 from ..api.diagnose import diagnose
 from ..api.measure import benchmark, profile_layers
 from ..api.naming import load_function, load_model
 from ..api.revisions import compare_revisions
 from ..api.selftest import run_selftest
+from ..api.sweep import sweep
+from ..api.sweep_axes import sweep_batch_sizes, sweep_threads
 from ..api.tune import tune
 from ..base.report import Remark, Report, Table
+from .hubs import is_on_a_hub, load_from_hub
 from benchmark_lib.cli.reading import (
     BREACH,
     SUCCESS,
@@ -35,7 +39,7 @@ from benchmark_lib.cli.reading import (
     parse_limits,
     presenter,
 )
-from .specs import parse_inputs
+from .specs import parse_axes, parse_inputs
 from ..devices.device import Device, accelerator_kinds, available_devices, default_devices
 from ..files.text import to_json
 from ..model.model_file import ModelFile
@@ -43,7 +47,7 @@ from ..results.exportable import Exportable
 from ..workloads.generation import Generation
 from ..workloads.training import Training
 
-# %% ../../nbs/cli/03_measuring.ipynb #3744b398
+# %% ../../nbs/cli/03_measuring.ipynb #174589a2
 def _take_workload(arguments: Arguments) -> None:
     if "train" in arguments and "generate" in arguments:
         raise ValueError("Choose one of --train and --generate.")
@@ -63,7 +67,7 @@ def _needs_an_input(model: Any) -> bool:
 
 def _model_and_sample(spec: str, input_specs: list[str], arguments: Arguments) -> tuple[Any, object]:
     inputs = parse_inputs(input_specs)
-    model, own_sample = load_model(spec)
+    model, own_sample = load_from_hub(spec) if is_on_a_hub(spec) else load_model(spec)
     if isinstance(model, Candidate):
         raise ValueError(
             f"{spec} gives a Candidate, which only `diff` takes. Give the model, and its options as flags."
@@ -74,7 +78,7 @@ def _model_and_sample(spec: str, input_specs: list[str], arguments: Arguments) -
         raise ValueError(f"{spec} needs an input. Give its shape, as in --input 1x3x224x224.")
     return model, ()
 
-# %% ../../nbs/cli/03_measuring.ipynb #207dd789
+# %% ../../nbs/cli/03_measuring.ipynb #e34ed9b9
 def _run(arguments: Arguments) -> Reply:
     present, spec = presenter(arguments), arguments.pop("model")
     _take_workload(arguments)
@@ -118,6 +122,24 @@ def _tune(arguments: Arguments) -> Reply:
     return _ask(tune, arguments | score | {"limits": parse_limits(arguments["limits"])})
 
 
+def _backends(arguments: Arguments) -> Reply:
+    if "precisions" in arguments:
+        arguments["precisions"] = [None if name == "full" else name for name in arguments["precisions"]]
+    return _ask(compare_backends, arguments)
+
+
+def _sweep(arguments: Arguments) -> Reply:
+    if "store" in arguments:
+        check_destination(arguments["store"])
+    if "axes" not in arguments:
+        return _ask(sweep_batch_sizes if "sizes" in arguments else sweep_threads, arguments)
+    present, grid = presenter(arguments), parse_axes(arguments.pop("axes"))
+    if arguments.pop("inputs"):
+        raise ValueError("With --axis, the function gives the model and its input. Leave out --input.")
+    _take_workload(arguments)
+    return present(sweep(load_function(arguments.pop("model")), grid, **arguments))
+
+
 def _layers(arguments: Arguments) -> Reply:
     trace, saved, as_json = (arguments.pop(flag, None) for flag in ("trace", "save", "json"))
     for path in filter(None, (trace, saved)):
@@ -158,7 +180,7 @@ def _devices(arguments: Arguments) -> Reply:
         return to_json({"devices": entries}, indent=1), SUCCESS
     return Report(f"torch {torch.__version__}", "", [Table(header, rows, len(header))], remarks).to_text(), SUCCESS
 
-# %% ../../nbs/cli/03_measuring.ipynb #406b6122
+# %% ../../nbs/cli/03_measuring.ipynb #0324eacc
 def _selftest(arguments: Arguments) -> Reply:
     device = Device.parse(arguments["device"]) if "device" in arguments else default_devices()[0]
     checks, environment = run_selftest(device)
@@ -177,6 +199,8 @@ def _selftest(arguments: Arguments) -> Reply:
 COMMANDS: dict[str, Callable[[Arguments], Reply]] = {
     "run": _run,
     "compare": _compare,
+    "backends": _backends,
+    "sweep": _sweep,
     "diff": _diff,
     "layers": _layers,
     "capacity": partial(_ask, capacity),

@@ -18,12 +18,13 @@ import torch
 from ..base.errors import BenchmarkError, Status
 from ..base.origins import is_library_file
 
-# %% ../../nbs/jobs/00_events.ipynb #9416ddf1
+# %% ../../nbs/jobs/00_events.ipynb #08d7ff04
 @dataclass(frozen=True)
 class Working:
     "A new stage has begun or, without one, the present stage is still making calls."
 
     stage: str | None = None
+    limit_s: float = 0.0  # the longest that it will go on from now, if that is known
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from functools import partial
 import numpy as np
 
 from ..base.stats import BLOCKS, RISK, Looks, Timings, interval
+from .events import Working
 from .session import Session
 from ..profilers.speed import Stopwatch, speed_record
 from ..profilers.timing import Rotation, Timer
@@ -125,7 +126,7 @@ def race(runners: Sequence[Runner], tolerance: float, limit_s: float, rounds: in
             racing = [i for i in racing if not (is_last or is_settled(found[i], tolerance))]
     return [found[index] for index in range(len(runners))]
 
-# %% ../../nbs/jobs/06_race.ipynb #faa09edf
+# %% ../../nbs/jobs/06_race.ipynb #53a6206f
 @dataclass(frozen=True, kw_only=True)
 class RaceRecord(Record):
     "Each step's speed, and its speed-up over the first."
@@ -163,6 +164,7 @@ def race_sessions(sessions: Sequence[Session], tolerance: float, may_grow: bool 
     (watches, runners), effort, speeds = warmed_up(sessions), sessions[0].subject.options.effort, []
     needed_s = time_needed_s([watch.latency_s for watch in watches], len(watches[0].step.feeds))
     limit_s = max(effort.max_time, may_grow * needed_s)
+    sessions[0].emit(Working(limit_s=0 if effort.steps else limit_s))
     speedups = race(runners, tolerance, limit_s, effort.steps)
     for watch, session, runner in zip(watches, sessions, runners, strict=True):
         with runner.turn():

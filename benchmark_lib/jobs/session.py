@@ -171,7 +171,7 @@ class _Placing:
         with changed_settings(threads=step.options.setup.threads or torch.get_num_threads()), step.work.active():
             yield step
 
-# %% ../../nbs/jobs/05_session.ipynb #cb000d81
+# %% ../../nbs/jobs/05_session.ipynb #2676825a
 @dataclass
 class Session(_Placing):
     "One subject on its way to being measured."
@@ -194,6 +194,7 @@ class Session(_Placing):
                 step = prepare(step)
             self.emit(Working("first call"))
             step, output = make_first_call(step)
+            self.emit(Working("checking the output"))
             self.first_outputs = self.first_outputs and self.outputs_from(output)
             has_eager = not isinstance(step.model, ModelFile)
             notes = ensure_ran_on_device(step, output) if has_eager else []

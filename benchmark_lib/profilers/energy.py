@@ -40,7 +40,7 @@ def _record(watts: float, call_s: float, idle_watts: float, source: str, covers:
         notes=(covers, f"CO2 is for {grid.label}, {grid.g_per_kwh:.0f} g/kWh."),
     )
 
-# %% ../../nbs/profilers/11_energy.ipynb #4c172292
+# %% ../../nbs/profilers/11_energy.ipynb #a258af5a
 _LEAST_HOST_S = 0.25
 
 
@@ -74,12 +74,12 @@ def _host_energy(step: Step) -> EnergyRecord:
     call_s = tally.wall_s / tally.calls
     if not tally.joules:  # no counter, or one that a hypervisor holds still
         rate = cpu_power.watts_per_thread()
-        covers = f"An estimate, since RAPL cannot be read: the process's CPU time at {format_si(rate, 'W')} a thread."
+        covers = f"Energy is estimated from CPU time, at {format_si(rate, 'W')} a thread: no power sensor can be read."
         return _record(rate * tally.cpu_s / tally.wall_s, call_s, nan, "estimate", covers, step)
     time.sleep(0.1)  # torch's threads spin for a while before they sleep
     idle = HostTally()
     Timer(lambda: time.sleep(0.2), listeners=[idle]).exactly(1)
-    covers = "RAPL covers the whole processor packages, with their idle draw and other programs, but not the memory."
+    covers = "Energy is measured for the whole processor, with its idle draw and other programs, but not the memory."
     return _record(tally.joules / tally.wall_s, call_s, idle.joules / idle.wall_s, "rapl", covers, step)
 
 # %% ../../nbs/profilers/11_energy.ipynb #ed4fb680
@@ -99,7 +99,7 @@ def reconcile(counter_watts: float | None, read_watts: float | None) -> tuple[fl
     both = f"energy counter gave {format_si(counter_watts, 'W')} and its power readings {format_si(read_watts, 'W')}"
     return read_watts, [f"The card's {both}. They disagree, so the power readings are used. Take the figure as rough."]
 
-# %% ../../nbs/profilers/11_energy.ipynb #317ffceb
+# %% ../../nbs/profilers/11_energy.ipynb #ca0d908e
 _SETTLE_S = 1.0  # a power reading can be a mean over the last second
 _LOADED_S = 3.0  # one step of the counter is 3% of this, at worst
 _IDLE_S, _POLL_S = 0.3, 0.1
@@ -142,7 +142,7 @@ def _card_energy(step: Step) -> EnergyRecord:
         watts, doubts = reconcile(None if before is None or after is None else (after - before) / window_s, read_watts)
         time.sleep(_SETTLE_S)
         idle_watts = _mean_reading(lambda: time.sleep(_IDLE_S), card) or nan
-    covers = "NVML covers the whole board, with its idle draw and other programs on it, but not the host."
+    covers = "Energy is measured for the whole card, with its idle draw and other programs on it, but not the host."
     record = _record(watts, window_s / counts[0], idle_watts, "nvml", covers, step)
     return replace(record, notes=(*record.notes, *doubts))
 

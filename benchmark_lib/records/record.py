@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from ..base.checks import check_choice
 from ..base.errors import Status
+from ..base.notes import ROUGH
 from ..base.report import Remark, Report, Table, merged
 from ..base.units import format_in
 
@@ -106,7 +107,7 @@ def declarations(kind: type) -> dict[str, Figure]:
     numbers = [spec for spec in fields(kind) if type(spec.default) in (int, float)]
     return {spec.name: spec.metadata.get("figure", Figure(spec.name)) for spec in numbers}
 
-# %% ../../nbs/records/00_record.ipynb #a0e1211f
+# %% ../../nbs/records/00_record.ipynb #f81514fb
 def cell(record: Record | None, name: str) -> str:
     "The text for one figure of `record`."
     if record is None or record.status != "ok":
@@ -114,7 +115,8 @@ def cell(record: Record | None, name: str) -> str:
     value, declared = getattr(record, name), declarations(type(record))
     text = "≥ " * record._is_lower_bound() + format_in(declared[name].unit, value)
     is_wrong = bool(record._flaw()) and name == next(iter(declared))
-    return text + record._mark() * (not isnan(value)) + " (WRONG OUTPUT)" * is_wrong
+    marks = record._mark() + f" {ROUGH}" * bool(record._shortfall(name))
+    return text + marks * (not isnan(value)) + " (WRONG OUTPUT)" * is_wrong
 
 
 def shown(view: str, records: Iterable[Record | None]) -> list[str]:

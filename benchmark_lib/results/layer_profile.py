@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-# %% ../../nbs/results/04_layer_profile.ipynb #22cefb90
+# %% ../../nbs/results/04_layer_profile.ipynb #937e063c
 @dataclass(frozen=True, kw_only=True, repr=False)
 class LayerProfile(Exportable, LayerData):
     "Where a model's parameters, MACs and time are."
@@ -43,7 +43,7 @@ class LayerProfile(Exportable, LayerData):
         write_trace(self, path)
 
     def plot(self, n: int = 15) -> "Figure":
-        "The `n` most costly modules' shares of the time, beside their shares of the MACs."
+        "The `n` most costly parts' shares of the time, beside their shares of the MACs."
         return plot_layers(self, check_count("n", n, least=1))
 
     def _figures(self) -> list[Any]:

@@ -7,6 +7,7 @@ __all__ = ['COLOURS', 'GREY', 'Canvas', 'label', 'label_axis']
 
 # %% ../../nbs/views/02_canvas.ipynb #2beb4fca
 import io
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..base.report import printable, shortened
 from ..base.units import format_in
 from ..records.table import Entry, representative
 
-# %% ../../nbs/views/02_canvas.ipynb #fc00c612
+# %% ../../nbs/views/02_canvas.ipynb #45b11572
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000")
 GREY = "#808080"
@@ -35,6 +36,12 @@ class Canvas(Figure):
         for axes in panels:
             axes.spines[["top", "right"]].set_visible(False)
         return panels
+
+    def say_missing(self, missing: Sequence[str]) -> None:
+        "Name what has no figure to draw, under the panels."
+        if missing:
+            text = textwrap.fill(f"Not measured: {', '.join(map(label, missing))}", int(13 * self.get_figwidth()))
+            self.supxlabel(text, fontsize=9, color=GREY)
 
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()

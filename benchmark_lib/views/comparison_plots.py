@@ -12,21 +12,23 @@ from typing import Any
 
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from ..base.units import significant
 from ..records.groups import ComparisonData
 from ..records.judgements import Speedup
 from ..records.result import by_coverage
 from ..records.table import column, representative
 from .canvas import COLOURS, GREY, Canvas, label, label_axis
+from .comparison_table import verdict_of
 
-# %% ../../nbs/views/05_comparison_plots.ipynb #dd902728
+# %% ../../nbs/views/05_comparison_plots.ipynb #e40d44b1
 _VERDICT_COLOURS = {"faster": COLOURS[2], "slower": COLOURS[4], "same": COLOURS[0], "inconclusive": GREY}
 
 
 def plot_speedups(comparison: ComparisonData) -> Canvas:
     "Each speed-up with its interval, beside the band that counts as no difference."
     names = list(comparison.results)
-    devices = [d for d in comparison.devices if any(d in by_device for by_device in comparison.speedups.values())]
+    asked = [d for d in comparison.devices if any(d in by_device for by_device in comparison.speedups.values())]
+    timed = {d for by_device in comparison.speedups.values() for d, own in by_device.items() if isfinite(own.value)}
+    devices = [device for device in asked if device in timed] or asked[:1]
     figure, band = Canvas(2 + 5 * len(devices), 1.3 + 0.5 * len(names)), 1 + comparison.tolerance
     panels = figure.panels(1, len(devices), sharey=True)
     for axes, device in zip(panels, devices, strict=True):
@@ -42,7 +44,7 @@ def plot_speedups(comparison: ComparisonData) -> Canvas:
             colour = _VERDICT_COLOURS[speedup.verdict]
             axes.plot([speedup.low, speedup.high], [row, row], "|-", color=colour, markersize=9)
             axes.plot(speedup.value, row, "o", color=colour)
-            text = f"{significant(speedup.value)}× {speedup.verdict}" if row else "baseline"
+            text = verdict_of(speedup) if row else "baseline"
             differs = row and name in comparison.agreement and not comparison.agreement[name].agrees
             text += ", outputs differ" if differs else ""
             axes.annotate(text, (speedup.value, row), (0, 8), textcoords="offset points", ha="center", fontsize=9)
@@ -53,14 +55,10 @@ def plot_speedups(comparison: ComparisonData) -> Canvas:
         axes.xaxis.set_minor_locator(NullLocator())
         axes.set(xlabel=f"Speed-up on {device}, with its 95% interval", ylim=(len(names) - 0.5, -0.7))
     panels[0].set_yticks(range(len(names)), [label(name) for name in names])
+    figure.say_missing([f"the speed-ups on {device}" for device in asked if device not in devices])
     return figure
 
-# %% ../../nbs/views/05_comparison_plots.ipynb #3a3cb852
-def _say_what_is_missing(figure: Canvas, missing: list[str]) -> None:
-    if missing:
-        figure.supxlabel(f"Not measured: {', '.join(map(label, missing))}", fontsize=9, color=GREY)
-
-
+# %% ../../nbs/views/05_comparison_plots.ipynb #08fb6d1c
 def plot_front(comparison: ComparisonData, keys: list[str], front: list[str]) -> Canvas:
     "The candidates on two figures, with a line through those that no other beats."
     if len(keys) != 2:
@@ -80,10 +78,10 @@ def plot_front(comparison: ComparisonData, keys: list[str], front: list[str]) ->
     axes.set_title("Blue: no other candidate is better on both", fontsize=11)
     for axis, entries in zip((axes.xaxis, axes.yaxis), columns, strict=True):
         label_axis(axis, entries)
-    _say_what_is_missing(figure, [name for name in points if name not in shown])
+    figure.say_missing([name for name in points if name not in shown])
     return figure
 
-# %% ../../nbs/views/05_comparison_plots.ipynb #90bc71d0
+# %% ../../nbs/views/05_comparison_plots.ipynb #4c8564e6
 def merit(values: list[float], more: bool) -> list[float]:
     "Each value as a share of the best, where 1 is best. NaN stays NaN."
     best = (max if more else min)((value for value in values if isfinite(value)), default=nan)
@@ -119,5 +117,5 @@ def plot_radar(comparison: ComparisonData, keys: list[str], minimize: list[str])
     axes.spines["polar"].set_color("#cccccc")
     figure.suptitle("Further out is better; the rim is the best candidate", fontsize=11)
     figure.legend(lines, [label(name) for name in rows], loc="outside right center", frameon=False)
-    _say_what_is_missing(figure, missing)
+    figure.say_missing(missing)
     return figure

@@ -6,13 +6,13 @@
 __all__ = ['summarize_diagnosis']
 
 # %% ../../nbs/views/09_diagnosis.ipynb #c8e9378c
-from ..base.report import Remark, Report, Table, shortened
+from ..base.report import Report, Table, shortened
 from ..base.units import format_mib, format_ms, format_share, significant
 from ..records.diagnosis import DiagnosisData, totals
 from ..records.record import remarks_on
 from .summaries import describe_run, describe_setup
 
-# %% ../../nbs/views/09_diagnosis.ipynb #0d3fa9cd
+# %% ../../nbs/views/09_diagnosis.ipynb #428f1a6f
 _MOST_OPS = 8
 _BOUND_BY = {"compute": "compute", "memory": "memory bandwidth", "overhead": "overhead"}
 
@@ -47,14 +47,12 @@ def summarize_diagnosis(found: DiagnosisData) -> Report:
         * (not found.findings),
     ]
     rates = f"{significant(ceilings.gflops)} GFLOP/s in a matmul, {significant(ceilings.gb_per_s)} GB/s from memory"
-    remarks = [Remark("Best rates", f"{rates}, and {format_ms(ceilings.dispatch_us / 1e3)} to dispatch an op.")]
+    facts = [f"This machine's best rates: {rates}, and {format_ms(ceilings.dispatch_us / 1e3)} to dispatch an op."]
     if found.peak_op:
         workspace = f", whose workspace is {format_mib(found.workspace_mib)} of the activations"
-        remarks.append(
-            Remark("Peak", f"It comes at {found.peak_op}{workspace * (found.workspace_mib > found.peak_mib / 100)}.")
-        )
+        facts.append(f"The peak comes at {found.peak_op}{workspace * (found.workspace_mib > found.peak_mib / 100)}.")
     subtitle = " · ".join(filter(None, [*describe_setup(found.setup), found.device, describe_run([found])]))
     tables = [table for table in (_op_table(found), _memory_table(found)) if table.rows]
     return Report(
-        found.setup.get("model", "Diagnosis"), subtitle, tables, remarks + remarks_on([("", found)]), lead=lead
+        found.setup.get("model", "Diagnosis"), subtitle, tables, remarks_on([("", found)]), lead=lead, facts=facts
     )

@@ -5,81 +5,100 @@
 # %% auto #0
 __all__ = ['summarize_layers', 'plot_layers']
 
-# %% ../../nbs/views/03_layers.ipynb #25a69354
+# %% ../../nbs/views/03_layers.ipynb #4e831652
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from ..base.report import Remark, Report, Table
-from ..base.units import format_bytes, format_count, format_ms, format_share, significant
-from ..records.layers import Layer, LayerData
+from ..base.report import Remark, Report, Table, shortened
+from ..base.units import format_count, format_ms, format_share
+from ..records.layers import LayerData
+from .layer_tree import Branch, cost_of, opened, tree_of, walk
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/views/03_layers.ipynb #7e3e25c4
-_MOST_ROWS = 120
+# %% ../../nbs/views/03_layers.ipynb #1f36dd27
+_MOST_ROWS, _LONGEST_NAME = 48, 38
 
 
-def _branches(layers: tuple[Layer, ...]) -> list[str]:
-    "The lines that stand before each name."
-    continues: set[int] = set()  # the depths at which a later sibling is still to come
-    prefixes = []
-    for layer in reversed(layers):
-        trunk = "".join("│  " if depth in continues else "   " for depth in range(1, layer.depth))
-        prefixes.append(trunk + ("├─ " if layer.depth in continues else "└─ ") if layer.depth else "")
-        continues = {depth for depth in continues if depth < layer.depth} | {layer.depth}
-    return prefixes[::-1]
+def _row_name(path: tuple[Branch, ...]) -> str:
+    is_last = [child is parent.children[-1] for parent, child in pairwise(path)]
+    trunk = "".join("  " if last else "│ " for last in is_last[:-1]) + "".join(
+        "└ " if last else "├ " for last in is_last[-1:]
+    )
+    name = f"{path[-1].name} ({path[-1].type})" if is_last else path[-1].type
+    return trunk + shortened(name, max(_LONGEST_NAME - len(trunk), 16))
 
 
 def summarize_layers(profile: LayerData) -> Report:
     "The report of a layer profile."
-    remarks = [Remark("", note) for note in profile.notes]
-    shown, root = profile, profile.layers[0]
-    while len(shown.layers) > _MOST_ROWS and (depth := max(layer.depth for layer in shown.layers)) > 1:
-        shown = shown.at_depth(depth - 1)
+    root = tree_of(profile.layers)
+    paths = [*walk(root, opened(root, _MOST_ROWS, lambda branch: len(branch.children)))][: 2 * _MOST_ROWS]
     rows = [
         [
-            branch + (f"{layer.name.rpartition('.')[2]} ({layer.type})" if layer.name else layer.type),
-            layer.output_shape,
-            format_count(layer.total_params),
+            _row_name(path),
+            format_count((layer := path[-1].layer).total_params),
             format_count(layer.total_macs),
             format_ms(layer.total_time_ms) if layer.total_time_ms else "",
-            format_share(layer.total_time_ms / root.total_time_ms) if layer.total_time_ms else "",
-            format_bytes(layer.activation_bytes) if layer.calls else "",
-            significant(layer.macs_per_byte) if layer.macs_per_byte > 0 else "",
+            format_share(layer.total_time_ms / root.layer.total_time_ms) if layer.total_time_ms else "",
+            format_ms(layer.time_ms) if layer.time_ms else "",
         ]
-        for branch, layer in zip(_branches(shown.layers), shown.layers[:_MOST_ROWS], strict=False)
+        for path in paths
     ]
-    if hidden := len(profile.layers) - len(rows):
-        remarks.append(Remark("", f"{hidden:,} more modules are in `.to_dataframe()` and `.top()`."))
-    header = ["Module", "Output", "Params", "MACs", "Time", "Share", "Activations", "MACs/byte"]
-    subtitle = f"{format_ms(profile.latency_ms)} a call on {profile.device} · each row includes its children"
-    return Report(root.type, subtitle, [Table(header, rows, labels=2)], remarks)
+    facts = [
+        "A row includes its children, and its own time leaves them out.",
+        *["Repeated blocks are added up."] * any(path[-1].count > 1 for path in paths),
+        f"`.to_dataframe()` has all {len(profile.layers):,} modules, with their output shapes and bytes.",
+    ]
+    table = Table(["Module", "Params", "MACs", "Time", "Share", "Own time"], rows)
+    subtitle = f"{format_ms(profile.latency_ms)} a call on {profile.device}"
+    return Report(root.type, subtitle, [table], [Remark("", note) for note in profile.notes], facts=facts)
 
-# %% ../../nbs/views/03_layers.ipynb #9da42afa
+# %% ../../nbs/views/03_layers.ipynb #978465a2
+_LEAST_SHARE = 0.02
+
+
+def _parts(root: Branch, n: int) -> list[tuple[str, float, float]]:
+    def rows_added(branch: Branch) -> int:
+        sizes = [(child.layer.total_time_ms, child.layer.total_macs) for child in branch.children]
+        visible = [cost_of(*size, root) >= _LEAST_SHARE for size in [*sizes, (branch.layer.time_ms, branch.layer.macs)]]
+        return sum(visible) - 1 if sum(visible) else n  # never open what would all be lost among the rest
+
+    is_open, parts = opened(root, n, rows_added), []
+    for *above, branch in walk(root, is_open):
+        name, layer = ".".join(one.name for one in [*above, branch][1:]), branch.layer
+        if branch in is_open:
+            parts.append((f"{name or layer.type} (itself)", layer.time_ms, float(layer.macs)))
+        else:
+            parts.append((f"{name} ({branch.type})", layer.total_time_ms, layer.total_macs))
+    return sorted((part for part in parts if any(part[1:])), key=lambda part: -cost_of(*part[1:], root))
+
+# %% ../../nbs/views/03_layers.ipynb #7641c259
 def plot_layers(profile: LayerData, n: int) -> "Figure":
-    "Two bar charts with a row for each of the `n` most costly modules, and one for the rest."
+    "Two bar charts with a row for each of the `n` most costly parts, and one for the rest."
     from matplotlib.ticker import PercentFormatter
 
     from benchmark_lib.views.canvas import COLOURS, GREY, Canvas, label
 
-    all_ms, all_macs = sum(layer.time_ms for layer in profile.layers), sum(layer.macs for layer in profile.layers)
-    rows = [
-        (f"{layer.name} ({layer.type})".strip(), layer.time_ms / all_ms, layer.macs / (all_macs or 1))
-        for layer in profile.layers
-    ]
-    rows.sort(key=lambda row: -max(row[1:]))
+    root = tree_of(profile.layers)
+    all_ms, all_macs = root.layer.total_time_ms, root.layer.total_macs
+    rows = [(name, time_ms / all_ms, macs / (all_macs or 1)) for name, time_ms, macs in _parts(root, n)]
     shown, rest = sorted(rows[:n], key=lambda row: -row[1]), rows[n:]
-    others = [(f"{len(rest)} other modules", sum(row[1] for row in rest), sum(row[2] for row in rest))] if rest else []
+    others = (
+        [(f"{len(rest)} smaller part{'s' * (len(rest) > 1)}", sum(row[1] for row in rest), sum(row[2] for row in rest))]
+        if rest
+        else []
+    )
     names, *shares = zip(*shown, *others, strict=True)
     figure = Canvas(9, 1.1 + 0.27 * len(names))
     panels = figure.panels(1, 2, sharex=True, sharey=True)
-    titles = (f"Own time ({format_ms(all_ms)} on {profile.device})", f"Own MACs ({format_count(all_macs)})")
+    titles = (f"Time ({format_ms(all_ms)} on {profile.device})", f"MACs ({format_count(all_macs)})")
     for axes, values, title, colour in zip(panels, shares, titles, COLOURS, strict=False):
         bars = axes.barh(range(len(names)), values, color=[colour] * len(shown) + [GREY] * len(others))
         axes.bar_label(bars, map(format_share, values), padding=2, fontsize=8)
         axes.set_title(title, fontsize=11)
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.margins(x=0.12, y=0.02)
-    panels[0].set_yticks(range(len(names)), [label(name) for name in names])
+    panels[0].set_yticks(range(len(names)), [label(name, 60) for name in names], fontsize=9)
     panels[0].invert_yaxis()
     return figure

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['plot_result']
 
-# %% ../../nbs/views/06_result_plot.ipynb #2862c98a
+# %% ../../nbs/views/06_result_plot.ipynb #fc9b58e2
+from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,8 +18,8 @@ from ..records.metrics import MemoryRecord, SpeedRecord
 from ..records.result import ResultData
 from .canvas import COLOURS, GREY, Canvas, label
 
-# %% ../../nbs/views/06_result_plot.ipynb #e93e206d
-def _draw_latency(axes: Any, device: str, speed: SpeedRecord) -> None:
+# %% ../../nbs/views/06_result_plot.ipynb #42a84fe6
+def _draw_latency(device: str, speed: SpeedRecord, axes: Any) -> None:
     samples = np.array(speed.samples_ms)
     shown = samples[samples <= speed.p99_ms + (speed.p99_ms - speed.p50_ms) / 4]
     axes.hist(shown, bins=min(40, max(len(shown) // 3, 15)), color=COLOURS[0])
@@ -30,7 +32,7 @@ def _draw_latency(axes: Any, device: str, speed: SpeedRecord) -> None:
     axes.legend(framealpha=0.9, edgecolor="white")
 
 
-def _draw_shapes(axes: Any, device: str, speed: SpeedRecord) -> None:
+def _draw_shapes(device: str, speed: SpeedRecord, axes: Any) -> None:
     sizes, medians_ms, longest_ms = (
         [getattr(one, name) for one in speed.shapes] for name in ("elements", "p50_ms", "max_ms")
     )
@@ -51,7 +53,7 @@ def _draw_parts(axes: Any, title: str, parts_mib: dict[str, float]) -> None:
     axes.margins(x=0.25)
 
 
-def _draw_memory(axes: Any, device: str, memory: MemoryRecord) -> None:
+def _draw_memory(device: str, memory: MemoryRecord, axes: Any) -> None:
     parts = {"Weights": memory.weights_mib, "Gradients": memory.gradients_mib, "Optimizer state": memory.optimizer_mib}
     parts["Activations"] = memory.activations_mib
     parts["Inputs and other"] = memory.peak_mib - float(np.nansum(list(parts.values())))
@@ -60,31 +62,31 @@ def _draw_memory(axes: Any, device: str, memory: MemoryRecord) -> None:
         return _draw_parts(axes, "Memory of the process", parts)
     _draw_parts(axes, f"Peak memory on {device}: {format_mib(memory.peak_mib)}{memory._mark()}", parts)
 
-# %% ../../nbs/views/06_result_plot.ipynb #c3c54870
+# %% ../../nbs/views/06_result_plot.ipynb #d4e36529
 def plot_result(result: ResultData) -> Canvas:
     "A row for each device or, without speed and memory, the stored bytes by dtype."
-    kinds: list[Any] = [(result.speed, _draw_latency, "Latency"), (result.memory, _draw_memory, "Memory")]
+    kinds: list[Any] = [(result.speed, _draw_latency, "latency"), (result.memory, _draw_memory, "memory")]
     if any(len(speed.shapes) > 1 for speed in result.speed.values()):
-        kinds.insert(1, (result.speed, _draw_shapes, "Latency by input size"))
-    kinds = [kind for kind in kinds if kind[0]]
-    if not kinds and not result.size:
+        kinds.insert(1, (result.speed, _draw_shapes, "latency"))
+    if not (result.speed or result.memory or result.size):
         raise ValueError("There is nothing to plot. Measure speed, memory or size.")
-    rows = len(result.devices) if kinds else 1
-    figure = Canvas(5 * max(len(kinds), 1), 0.4 + 2.7 * rows)
-    panels = iter(figure.panels(rows, max(len(kinds), 1)))
-    figure.suptitle(label(result.name), fontweight="bold")
-    if result.size and not kinds:
-        _draw_parts(next(panels), "Stored bytes", {label(k): n / MIB for k, n in result.size.bytes_by_dtype.items()})
-    for device in result.devices:
-        for records, draw, what in kinds:
-            axes, record = next(panels), records.get(device)
-            if getattr(record, "overloaded", False):
-                axes.text(0.5, 0.5, f"{what} on {label(device)}: overloaded", ha="center", color=GREY)
-                axes.set_axis_off()
-            elif record and record.status == "ok":
-                draw(axes, label(device), record)
+    rows, missing = dict[str, list[Any]](), dict[str, None]()
+    for device, (records, draw, what) in product(result.devices, kinds):
+        if record := records.get(device):
+            why = "overloaded" if getattr(record, "overloaded", False) else record.status.replace("_", " ")
+            if why == "ok":
+                rows.setdefault(device, []).append(partial(draw, label(device), record))
             else:
-                why = record.status.replace("_", " ") if record else "not measured"
-                axes.text(0.5, 0.5, f"{what} on {label(device)}: {why}", ha="center", color=GREY)
-                axes.set_axis_off()
+                missing[f"{what} on {device} ({why})"] = None
+    if result.size and not rows:
+        stored = {label(dtype): size_bytes / MIB for dtype, size_bytes in result.size.bytes_by_dtype.items()}
+        rows[""] = [partial(_draw_parts, title="Stored bytes", parts_mib=stored)]
+    columns = max(map(len, rows.values()), default=1)
+    figure = Canvas(5 * columns, 0.6 + 2.7 * len(rows) + 0.2 * bool(missing))
+    figure.suptitle(label(result.name), fontweight="bold")
+    panels = figure.panels(len(rows), columns) if rows else []
+    painters = [one for row in rows.values() for one in [*row, *[None] * (columns - len(row))]]
+    for axes, paint in zip(panels, painters, strict=True):
+        paint(axes) if paint else axes.remove()
+    figure.say_missing([*missing])
     return figure

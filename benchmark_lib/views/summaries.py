@@ -14,7 +14,7 @@ from ..records.record import remarks_on
 from ..records.result import ResultData
 from .rows import figure_rows
 
-# %% ../../nbs/views/01_summaries.ipynb #0844cef5
+# %% ../../nbs/views/01_summaries.ipynb #3e6c8362
 def describe_run(results: Iterable[Any]) -> str:
     "One line on the hardware and versions behind `results`."
     parts: list[str] = []
@@ -52,7 +52,6 @@ def summarize_result(result: ResultData) -> Report:
     parts = describe_setup(result.setup)
     timed = [speed for speed in result.speed.values() if speed.status == "ok"]
     parts += [f"batch of {speed.batch_size}" for speed in timed[:1]] + [describe_run([result])]
-    if any(speed.steady_malloc for speed in timed):
-        parts.append("steady malloc")
+    facts = ["Freed memory was kept for reuse while timing."] * any(speed.steady_malloc for speed in timed)
     remarks = remarks_on((device or metric, record) for metric, device, record in result.records())
-    return Report(result.name, " · ".join(filter(None, parts)), _tables(result), remarks)
+    return Report(result.name, " · ".join(filter(None, parts)), _tables(result), remarks, facts=facts)

@@ -12,6 +12,7 @@ from math import isfinite
 from typing import TYPE_CHECKING, Any
 
 from ..base.checks import check_choice
+from ..base.notes import footnote
 from ..base.report import Remark, Report, Table
 from ..records.groups import axes_of
 from ..records.record import cell, declarations, remarks_on, shown
@@ -22,7 +23,7 @@ from .summaries import describe_run
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/views/07_sweeps.ipynb #d5d28b84
+# %% ../../nbs/views/07_sweeps.ipynb #9b871cd8
 _MOST_ROWS, _MOST_REMARKS = 200, 12
 
 
@@ -51,7 +52,8 @@ def summarize_sweep(points: Sequence[ResultData]) -> Report:
         for result in points
         for _, device, record in result.records()
     )
-    remarks = [remark for remark in remarks if not remark.text.startswith("The p99")]
+    standing = [remark for remark in remarks if not remark.is_failure and footnote(remark.text, "") is not None]
+    remarks = [remark for remark in remarks if remark not in standing]
     if len(remarks) > _MOST_REMARKS:
         remarks[_MOST_REMARKS:] = [
             Remark("", f"{len(remarks) - _MOST_REMARKS} more reasons and notes are in the records.")
@@ -59,7 +61,7 @@ def summarize_sweep(points: Sequence[ResultData]) -> Report:
     if len(points) > len(rows):
         remarks.append(Remark("", f"{len(points) - len(rows):,} more points are in `.to_dataframe()`."))
     title = f"Sweep of {len(points):,} point{'s' * (len(points) > 1)}"
-    return Report(title, describe_run(points), [Table(header, rows, labels=len(axes) + hosts)], remarks)
+    return Report(title, describe_run(points), [Table(header, rows, labels=len(axes) + hosts)], remarks + standing)
 
 # %% ../../nbs/views/07_sweeps.ipynb #d5f64685
 def _spans_decades(values: list[float], ratio: float) -> bool:

@@ -16,6 +16,7 @@ instance = torch.nn.Linear(8, 4)
 def factory(): return torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.ReLU())
 def with_sample(): return instance, torch.ones(3, 8)
 def function(x, *, ids): return instance(x)[ids]
+def sized(width, bias): return torch.nn.Linear(width, 4, bias), torch.ones(1, width)
 def crashes(x): ctypes.string_at(0)
 def raises(): raise KeyError("oops")
 weights = instance.state_dict()
@@ -79,6 +80,59 @@ def test_compare_layers_and_devices(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("line", "macs"),
+    [
+        ("nets.py:factory -i 1x8 --batch-sizes 1,3", [32, 96]),
+        ("nets.py:with_sample --thread-counts 1,2", [96, 96]),
+        ("nets.py:sized --axis width=2,5 --axis bias=False", [8, 20]),
+    ],
+)
+def test_a_sweep_resumes_from_its_store(cli, line, macs):
+    first, again = (cli(f"sweep {line} -m compute,speed --store s.jsonl" + FEW)[:2] for _ in range(2))
+    assert first == again and first[0] == 0 and [result.compute.macs for result in bl.load("s.jsonl").results] == macs
+
+
+def test_backends(cli):
+    code, out, _ = cli("backends nets.py:factory -i 2x8 --backends eager --precisions full,bf16 --save b.json" + FEW)
+    assert code == 0 and "model.eval()" in out and list(bl.load("b.json").results) == ["eager", "eager bf16"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "flags", "inputs"),
+    [
+        ("BertForSequenceClassification", {"intermediate_size": 8}, "", "input_ids=int64[1, 128]"),
+        ("GPT2LMHeadModel", {}, "--generate 2", "attention_mask=int64[1, 128]"),
+        ("T5ForConditionalGeneration", {"d_ff": 8, "decoder_start_token_id": 0}, "", "decoder_input_ids=int64[1, 1]"),
+        ("ViTModel", {"intermediate_size": 8, "image_size": 32}, "", "pixel_values=float32[1, 3, 32, 32]"),
+    ],
+)
+def test_a_hugging_face_model_gets_its_own_class_and_input(cli, kind, config, flags, inputs):
+    model = getattr(pytest.importorskip("transformers"), kind)
+    model(model.config_class(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, **config)).save_pretrained("m")
+    code, out, _ = cli(f"run hf:./m {flags} -m speed --json" + FEW)
+    setup = json.loads(out)["result"]["setup"]
+    assert (code, setup["model"]) == (0, kind) and inputs in setup["inputs"]
+
+
+def test_code_that_comes_with_a_model_is_not_run(cli, tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}')
+    (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    code, _, err = cli("run hf:./")
+    assert code == 2 and "code of its own" in err and not (tmp_path / "ran").exists()
+
+
+def test_a_timm_model_gets_its_own_input_size(cli, tmp_path):
+    timm = pytest.importorskip("timm")
+    model = timm.create_model("test_resnet")
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    config = {"architecture": "test_resnet", "pretrained_cfg": model.pretrained_cfg}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    code, out, _ = cli("run timm:local-dir:. -m speed" + FEW)
+    assert code == 0 and "float32[1, 3, 160, 160]" in out
+
+
+@pytest.mark.parametrize(
     "line", ["run nets.py:crashes -i 1", "run nets.py:factory -i 7", "layers nets.py:factory -i 7"]
 )
 def test_a_failed_measurement_has_its_own_code(cli, line):
@@ -106,6 +160,12 @@ def test_a_failed_measurement_has_its_own_code(cli, line):
         ("run nets.py:factory -i 8 -d banana", "'cuda'"),
         ("run nets.py:factory -i 8 --save missing/a.json", "Cannot write"),
         ("compare nets.py:factory nets.py:factory -i 8", "Tell them apart"),
+        ("sweep nets.py:factory -i 8", "--batch-sizes"),
+        ("sweep nets.py:factory -i 8 --batch-sizes 1,many", "invalid counts"),
+        ("sweep nets.py:sized --axis width", "--axis width=64,128"),
+        ("sweep nets.py:sized --axis height=1", "cannot be called with"),
+        ("backends nets.py:factory -i 8 --precisions int3", "'bf16'"),
+        ("run timm:no_such_model", "Unknown model"),
         ("show nets.py", "not JSON"),
         ("check missing.json", "Cannot read"),
     ],

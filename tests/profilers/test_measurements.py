@@ -98,7 +98,7 @@ def faults_per_call(calls=[]):  # noqa: B006 (it counts its calls)
 @pytest.mark.parametrize("steady", [True, False])
 def test_steady_malloc_stops_the_page_faults_and_is_shown(steady, capsys):
     result = bl.benchmark(faults_per_call, (), metrics="speed", devices="cpu", steps=20, steady_malloc=steady)
-    assert result.speed["cpu"].steady_malloc == ("steady malloc" in result.to_markdown()) == steady
+    assert result.speed["cpu"].steady_malloc == ("kept for reuse" in result.to_markdown()) == steady
     assert capsys.readouterr().out.split()[:2] == ["faults", "steady" if steady else "again"]
     assert not bl.measure_speed(mlp(), X, isolate=False, **QUICK).steady_malloc
 
