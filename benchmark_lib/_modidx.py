@@ -626,6 +626,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                            'benchmark_lib.base.report._escaped': ( 'base/report.html#_escaped',
                                                                                    'benchmark_lib/base/report.py'),
                                            'benchmark_lib.base.report._grids': ('base/report.html#_grids', 'benchmark_lib/base/report.py'),
+                                           'benchmark_lib.base.report._with_range': ( 'base/report.html#_with_range',
+                                                                                      'benchmark_lib/base/report.py'),
                                            'benchmark_lib.base.report.merged': ('base/report.html#merged', 'benchmark_lib/base/report.py'),
                                            'benchmark_lib.base.report.printable': ( 'base/report.html#printable',
                                                                                     'benchmark_lib/base/report.py'),

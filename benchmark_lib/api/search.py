@@ -24,7 +24,7 @@ from ..records.metrics import CALLS_NEEDED
 from ..results.choosing import Ranking
 from ..results.objections import Objection, objections
 
-# %% ../../nbs/api/23_search.ipynb #17ca19dc
+# %% ../../nbs/api/23_search.ipynb #b29ea4b4
 _WORTH_QUANTIZING = 0.1  # the share of the time in matrix products
 _CLOSE = 1.5  # a blend within this factor of the leader is still scored
 _MOST_FINALS, _MOST_FLOAT_SHARE = 3, 0.5
@@ -82,6 +82,10 @@ class Search:
             return ""
         if recipe.rounds_to == "int8" and (share := self.case.share(PRODUCTS)) < _WORTH_QUANTIZING:
             return f"Dynamic INT8 speeds up linear layers, which take only {share:.0%} of the time."
+        rivals = [t for t in self.done.values() if t.blend.recipes and type(t.blend.recipes[-1]) is Compiled]
+        is_behind = self.case.share(bound="overhead") < 0.3 and any(t.speedup.high < lead / 1.1 for t in rivals)
+        if isinstance(recipe, Aot) and is_behind:
+            return "It uses the same compiler as `compile`, which was well behind."
         if "runtime" not in recipe.settles or any(own.rounds_to for own in blend.recipes):
             return ""
         arithmetic_ms = 2 * sum(row.macs for row in found.op_rows) / found.ceilings.gflops / 1e6
@@ -89,13 +93,6 @@ class Search:
             most = significant(max(found.latency_ms / arithmetic_ms, 1))
             reached = f"and {significant(lead)} has been reached"
             return f"At full precision it could be about {most} times faster at best, {reached}."
-        rivals = [t for t in self.done.values() if t.blend.recipes and type(t.blend.recipes[-1]) is Compiled]
-        if (
-            isinstance(recipe, Aot)
-            and self.case.share(bound="overhead") < 0.3
-            and any(t.speedup.high < lead / 1.1 for t in rivals)
-        ):
-            return "It uses the same compiler as `compile`, which was well behind."
         return ""
 
     def attempt(self, blend: Blend) -> Trial | None:

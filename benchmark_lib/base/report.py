@@ -143,7 +143,7 @@ def _grids(source: Table, width: int) -> Iterator[Any]:
             grid.add_row(*(text.Text(printable(cell)) for cell in row))
         yield grid
 
-# %% ../../nbs/base/07_report.ipynb #39c3713f
+# %% ../../nbs/base/07_report.ipynb #e2d90d4b
 @dataclass(frozen=True)
 class Report:
     "Everything that is shown for one result."
@@ -210,17 +210,26 @@ class Report:
             prose.print(item)
         if footer := self.footer():
             prose.print("", text.Text(printable(footer)), sep="\n")
-        output.write("\n" + "\n".join(map(printable, self.code.splitlines())))
+        output.write("\nTo use it:\n\n" * bool(self.code) + "\n".join(map(printable, self.code.splitlines())))
         return "\n".join(line.rstrip() for line in output.getvalue().splitlines()).rstrip()
 
-# %% ../../nbs/base/07_report.ipynb #c645092e
+# %% ../../nbs/base/07_report.ipynb #462a9d18
+_NOISE = re.compile(r"((?:Timings are noisy|The machine was busy)\D*?)(±?([\d.]+)%?)( .*|\. .*)")
+
+
+def _with_range(texts: Sequence[str]) -> str:
+    found = sorted(filter(None, map(_NOISE.fullmatch, {*texts})), key=lambda parts: float(parts[3]))
+    return f"{found[0][1]}{found[0][2]} to {found[-1][2]}{found[0][4]}" if len(found) > 1 else texts[0]
+
+
 def merged(remarks: Iterable[Remark]) -> list[Remark]:
     "`remarks`, with those that say the same joined into one."
-    labels: dict[tuple[bool, str], dict[str, None]] = {}
+    alike: dict[tuple[bool, str], list[Remark]] = {}
     for remark in remarks:
-        labels.setdefault((remark.is_failure, remark.text), {})[remark.about] = None
-    joined = [
-        Remark("; ".join([*about][:4]) + (f" and {len(about) - 4} more" if len(about) > 4 else ""), text, is_failure)
-        for (is_failure, text), about in labels.items()
-    ]
+        alike.setdefault((remark.is_failure, _NOISE.sub(r"\1\4", remark.text)), []).append(remark)
+    joined = []
+    for same in alike.values():
+        about = [*dict.fromkeys(remark.about for remark in same)]
+        label = "; ".join(about[:4]) + (f" and {len(about) - 4} more" if len(about) > 4 else "")
+        joined.append(Remark(label, _with_range([remark.text for remark in same]), same[0].is_failure))
     return sorted(joined, key=lambda remark: not remark.is_failure)

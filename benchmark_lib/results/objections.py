@@ -7,6 +7,7 @@ __all__ = ['Objection', 'label_of', 'value_of', 'drop_of', 'objections']
 
 # %% ../../nbs/results/09_objections.ipynb #11d06f9f
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -17,7 +18,7 @@ from ..records.groups import ComparisonData
 from ..records.judgements import UNUSED_BACKEND, Agreement, ScoreRecord
 from ..records.table import ABSENT, Entry
 
-# %% ../../nbs/results/09_objections.ipynb #047338bd
+# %% ../../nbs/results/09_objections.ipynb #ae575716
 @dataclass(frozen=True)
 class Objection:
     "One reason not to ship a candidate."
@@ -48,8 +49,9 @@ def _on_figure(key: str, entry: Entry, limit: float | None) -> Iterator[Objectio
         why = entry.record.reason or "It does not apply to this run."
         yield Objection("unchecked", f"Its {label_of(entry)} is not known. {why}", _FAR)
     elif limit is not None and not entry.is_within(limit):
+        verb = "are" if re.fullmatch(r"\w+s", entry.figure.label) else "is"
         side = "under your floor" if entry.figure.better == "higher" else "over your limit"
-        why = f"Its {label_of(entry)} is {value_of(entry)}, {side} of {format_in(entry.figure.unit, limit)}."
+        why = f"Its {label_of(entry)} {verb} {value_of(entry)}, {side} of {format_in(entry.figure.unit, limit)}."
         yield Objection("limit", why, abs(entry.value - limit) / (abs(limit) or 1))
     elif shortfall := entry.record._shortfall(entry.name):
         yield Objection("calls", f"Its {label_of(entry)} is from too few calls. {shortfall}")

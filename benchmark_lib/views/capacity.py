@@ -19,7 +19,7 @@ from .summaries import describe_run, describe_setup
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/views/11_capacity.ipynb #98932bf5
+# %% ../../nbs/views/11_capacity.ipynb #c2291153
 def _rate(rate_per_s: float) -> str:
     return format_in("/s", rate_per_s)
 
@@ -27,7 +27,7 @@ def _rate(rate_per_s: float) -> str:
 def summarize_capacity(found: CapacityData) -> Report:
     "The report of a capacity."
     latest = [point for point in found.points if point.source == "measured"][-1:] * found.confirmed
-    proof = "".join(f"A real load at that rate confirmed it, with a p99 of {format_ms(p.p99_ms)}." for p in latest)
+    proof = "".join(f"A real load near that rate confirmed it, with a p99 of {format_ms(p.p99_ms)}." for p in latest)
     answer = (
         f"It serves {significant(found.rate_per_s)} requests a second with a p99 within {format_ms(found.limit_ms)} "
         f"(95% interval {significant(found.low)} to {significant(found.high)}). "

@@ -9,10 +9,11 @@ __all__ = ['Branch', 'tree_of', 'cost_of', 'opened', 'walk']
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import Any
 
 from ..records.layers import Layer
 
-# %% ../../nbs/views/13_layer_tree.ipynb #09c29cd3
+# %% ../../nbs/views/13_layer_tree.ipynb #68d2cba7
 @dataclass(eq=False)
 class Branch:
     "One module, or several that are built alike."
@@ -37,7 +38,7 @@ def _form(branch: Branch) -> object:
 
 
 def _sum_of(same: Sequence[Branch]) -> Branch:
-    sums = {name: sum(getattr(branch.layer, name) for branch in same) for name in _SUMMED}
+    sums: dict[str, Any] = {name: sum(getattr(branch.layer, name) for branch in same) for name in _SUMMED}
     children = [_sum_of(column) for column in zip(*(branch.children for branch in same), strict=True)]
     return replace(same[0], layer=replace(same[0].layer, **sums), children=children)
 

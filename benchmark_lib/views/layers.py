@@ -54,7 +54,7 @@ def summarize_layers(profile: LayerData) -> Report:
     subtitle = f"{format_ms(profile.latency_ms)} a call on {profile.device}"
     return Report(root.type, subtitle, [table], [Remark("", note) for note in profile.notes], facts=facts)
 
-# %% ../../nbs/views/03_layers.ipynb #978465a2
+# %% ../../nbs/views/03_layers.ipynb #766451fb
 _LEAST_SHARE = 0.02
 
 
@@ -71,7 +71,7 @@ def _parts(root: Branch, n: int) -> list[tuple[str, float, float]]:
             parts.append((f"{name or layer.type} (itself)", layer.time_ms, float(layer.macs)))
         else:
             parts.append((f"{name} ({branch.type})", layer.total_time_ms, layer.total_macs))
-    return sorted((part for part in parts if any(part[1:])), key=lambda part: -cost_of(*part[1:], root))
+    return sorted((part for part in parts if any(part[1:])), key=lambda part: -cost_of(part[1], part[2], root))
 
 # %% ../../nbs/views/03_layers.ipynb #7641c259
 def plot_layers(profile: LayerData, n: int) -> "Figure":
