@@ -28,7 +28,7 @@ from benchmark_lib.options import Options
 from benchmark_lib.recipes.catalog import RECIPES
 from benchmark_lib.recipes.recipe import Blend, Case
 
-EXAMPLES, TIMED, MAX_DROP = 200, 24, 0.03
+EXAMPLES, TIMED, MAX_DROP = 400, 24, 0.03
 PARTS = "plot", "acting", "music", "ending", "dialogue", "pacing", "camera work"
 WORDS = "dull", "superb", "a mess", "moving", "fine", "forgettable", "clever", "too long", "odd", "a delight"
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from .queueing import ALONE, Times, Traffic
 
-# %% ../../nbs/base/09_served.ipynb #9f0ef08b
+# %% ../../nbs/base/09_served.ipynb #75943e5d
 _SPIN_S, _LEAST_CALLS = 0.0003, 3  # a sleep can overshoot by that much
 
 
@@ -41,8 +41,10 @@ def serve(
     calls, free_s = list[Call](), 0.0
     while (free_s < deadline_s or len(calls) < _LEAST_CALLS) and (claimed := claim(free_s)):
         call = load(claimed[0])
-        while (left_s := claimed[1] - clock()) > 0:
-            sleep(max(left_s - _SPIN_S, 0))
+        if (left_s := claimed[1] - clock()) > _SPIN_S:
+            sleep(left_s - _SPIN_S)
+        while clock() < claimed[1]:
+            sleep(0)
         start_s, _, free_s = clock(), call(), clock()
         calls.append(Call(*claimed, start_s, free_s))
     return calls

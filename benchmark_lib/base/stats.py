@@ -97,7 +97,14 @@ def mean_of(counts: Sequence[float]) -> int | float:
     whole, rest = divmod(sum(counts), len(counts))
     return sum(counts) / len(counts) if rest else int(whole)
 
-# %% ../../nbs/base/03_stats.ipynb #fe059b5d
+# %% ../../nbs/base/03_stats.ipynb #57162125
+def _reach(found: int, count: int) -> float:
+    "How far above `found / count` the exact (Clopper and Pearson) interval ends."
+    from scipy.special import betaincinv
+
+    return float(betaincinv(found + 1, count - found, 1 - RISK / 2)) - found / count if found < count else 0.0
+
+
 def paired_drop(baseline: Timings, other: Timings) -> tuple[float, float, float]:
     "The mean of `baseline - other`, and the two ends of its 95% interval."
     from scipy.special import stdtrit
@@ -105,13 +112,11 @@ def paired_drop(baseline: Timings, other: Timings) -> tuple[float, float, float]
     differences = np.asarray(baseline, float) - np.asarray(other, float)
     count, drop = len(differences), float(differences.mean())
     if set(baseline) | set(other) <= {0, 1}:
-        lost, gained = ((np.sum(differences == sign) + 0.5) / (count + 2) for sign in (1, -1))
-        half_width = 1.96 * math.sqrt((lost + gained - (lost - gained) ** 2) / (count + 2))
-        return (
-            drop,
-            float(max(min(lost - gained - half_width, drop), -1)),
-            float(min(max(lost - gained + half_width, drop), 1)),
-        )
+        lost, gained = (int(np.sum(differences == sign)) for sign in (1, -1))
+        link = math.sqrt(lost * gained / max((count - lost) * (count - gained), 1))  # no example is both
+        ends = [(_reach(up, count), _reach(count - down, count)) for up, down in ((gained, lost), (lost, gained))]
+        below, above = (math.sqrt(one**2 + other**2 + 2 * link * one * other) for one, other in ends)
+        return drop, drop - below, drop + above
     half_width = stdtrit(count - 1, 0.975) * differences.std(ddof=1) / math.sqrt(count) if count > 1 else math.nan
     return drop, drop - float(half_width), drop + float(half_width)
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from ..base.stats import paired_drop
 from ..base.units import format_in
 from ..records.decision import Wishes
 from ..records.groups import ComparisonData
@@ -59,13 +60,23 @@ def _on_figure(key: str, entry: Entry, limit: float | None) -> Iterator[Objectio
 
 _FAR = 1e6
 
-# %% ../../nbs/results/09_objections.ipynb #13927a75
+# %% ../../nbs/results/09_objections.ipynb #a7c0072a
 _ROUNDING = 1e-4  # a relative error that a different order of float32 sums can give
 
 
 def drop_of(score: ScoreRecord, baseline: ScoreRecord) -> float:
     "The baseline's score minus this one."
     return score.drop if math.isfinite(score.drop) else baseline.value - score.value
+
+
+def _examples_needed(score: ScoreRecord, base: ScoreRecord, max_drop: float) -> int:
+    "How many that went as these did would bring the interval within `max_drop`, or 0 if too many."
+    for times in (2, 3, 4, 6, 8, 12, 16, 24, 32, 64):
+        if (count := times * len(score.per_example)) > 10**6:
+            break
+        if paired_drop(base.per_example * times, score.per_example * times)[2] <= max_drop:
+            return count
+    return 0
 
 
 def _on_drop(score: ScoreRecord, base: ScoreRecord, agreement: Agreement, max_drop: float) -> Iterator[Objection]:
@@ -81,9 +92,8 @@ def _on_drop(score: ScoreRecord, base: ScoreRecord, agreement: Agreement, max_dr
             "accuracy", f"Its score drops by {drop:.3g}, more than {allowed}.", drop / (max_drop or 1e-3) - 1
         )
     elif score.drop_high > max_drop + 1e-12 and not is_same:
-        # An interval narrows with the square root of the count.
-        more = len(score.per_example) * ((score.drop_high - drop) / (max_drop - drop)) ** 2 if drop < max_drop else 0
-        advice = f"To settle it, score more examples{f' (roughly {round(more, -1):,.0f})' * (more > 10)}."
+        more = _examples_needed(score, base, max_drop)
+        advice = f"To settle it, score more examples{f' (roughly {more:,})' * bool(more)}."
         why = f"Its score may drop by as much as {score.drop_high:.2g}, more than {allowed}. {advice}"
         yield Objection("accuracy" if drop > 0 else "unchecked", why)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from benchmark_lib.base.stats import interval_over_runs, median_half_width
+from benchmark_lib.base.stats import interval_over_runs, median_half_width, paired_drop
 from benchmark_lib.jobs import race as racing
 from benchmark_lib.profilers.timing import Timer, sample_until_tight
 
@@ -83,3 +83,11 @@ def test_a_ratio_is_covered_when_each_process_has_its_own_bias_and_noise(pairs):
         centre, half_width = interval_over_runs([noise + rng.normal(0, 0.015) for noise in noises])
         covered += abs(centre) <= half_width
     assert covered >= 0.93 * TRIALS
+
+
+@pytest.mark.parametrize("count", [50, 200, 1000])
+@pytest.mark.parametrize(("lost", "gained"), [(0.005, 0), (0.01, 0), (0.03, 0.01), (0.2, 0.2), (0.5, 0.1)])
+def test_the_interval_of_a_drop_in_accuracy_holds_even_where_few_examples_differ(count, lost, gained):
+    outcomes = np.random.default_rng(0).choice(3, (400, count), p=[lost, gained, 1 - lost - gained])
+    intervals = [paired_drop(one != 1, one != 0)[1:] for one in outcomes]
+    assert np.mean([low <= lost - gained <= high for low, high in intervals]) >= 0.93
