@@ -10,13 +10,15 @@ import re
 
 from .stats import calls_for
 
-# %% ../../nbs/base/11_notes.ipynb #5ef7807f
+# %% ../../nbs/base/11_notes.ipynb #db4a9257
 ROUGH = "(rough)"  # after a figure that rests on too few calls
 _TOO_FEW = f"{ROUGH}: a p99 needs {calls_for(99)} timed calls, and a p90 {calls_for(90)}. Set them with `steps=`."
 _STANDING = {  # how a note begins, and the words in a table that it explains
     "The p99 rests on": ROUGH,
     "Energy is (estimated|measured)|An estimate, since|(RAPL|NVML) covers|The energy is for one request": "Energy",
     "CO2 is for": "CO2",
+    ".* has an allocator of its own": "Peak memory",
+    "`process_mib` includes the other candidates": "Whole process",
     "Parameters are read from the file": "Parameters",
     "The base is .*, and the head is|A training step's output is its loss|The choice was timed again": "",
     "The outputs are large, so|The INT8 file takes|INT8 covers the matrix": "",

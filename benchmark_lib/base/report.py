@@ -213,8 +213,8 @@ class Report:
         output.write("\nTo use it:\n\n" * bool(self.code) + "\n".join(map(printable, self.code.splitlines())))
         return "\n".join(line.rstrip() for line in output.getvalue().splitlines()).rstrip()
 
-# %% ../../nbs/base/07_report.ipynb #462a9d18
-_NOISE = re.compile(r"((?:Timings are noisy|The machine was busy)\D*?)(±?([\d.]+)%?)( .*|\. .*)")
+# %% ../../nbs/base/07_report.ipynb #d22d3500
+_NOISE = re.compile(r"((?:Timings are noisy|The machine was busy|Latency drifted)\D*?)(±?([-+]?[\d.]+)%?)( .*|\. .*)")
 
 
 def _with_range(texts: Sequence[str]) -> str:

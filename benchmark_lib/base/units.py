@@ -69,7 +69,7 @@ def format_share(share: float) -> str:
     "A fraction as a percentage."
     return f"{share:.1%}" if math.isfinite(share) else "n/a"
 
-# %% ../../nbs/base/02_units.ipynb #c95e9cf7
+# %% ../../nbs/base/02_units.ipynb #dbb62cf1
 _FORMATS = {"ms": format_ms, "MiB": format_mib, "bytes": format_bytes, "share": format_share}
 
 
@@ -82,7 +82,7 @@ def format_in(unit: str, value: float) -> str:
     if unit in ("J", "W", "g"):
         return format_si(value, unit)
     if unit == "/s":
-        return f"{format_count(float(f'{value:.3g}'))}/s"
+        return f"{significant(value) if abs(value) < 999.5 else format_count(value)}/s"
     if unit in ("parameters", "MACs", "FLOPs"):
         return format_count(value)
     return f"{f'{value:,}' if isinstance(value, int) else significant(value)} {unit}".rstrip()

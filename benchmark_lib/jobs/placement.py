@@ -45,7 +45,7 @@ def move_model(model: object, device: Device) -> None:
         if isinstance(value, nn.Parameter) and value.device != target:
             value.data = value.data.to(target)
 
-# %% ../../nbs/jobs/02_placement.ipynb #7239d640
+# %% ../../nbs/jobs/02_placement.ipynb #414f8e72
 class _DeviceWatcher(OpWatcher):
     def __init__(self) -> None:
         super().__init__()
@@ -62,8 +62,8 @@ class _DeviceWatcher(OpWatcher):
         return output
 
 
-def ensure_ran_on_device(step: Step, output: object) -> list[str]:
-    "Raise if the step, which gave `output`, does its work somewhere other than on its device. Give any doubt."
+def ensure_ran_on_device(step: Step, output_devices: set[torch.device]) -> list[str]:
+    "Raise if the step does its work somewhere other than on its device. Give any doubt."
     place, target, host = step.work.place, step.device, torch.device("cpu")
     if not place.is_accelerator and not any(map(accelerator_in_use, accelerator_kinds())):
         return []
@@ -73,7 +73,7 @@ def ensure_ran_on_device(step: Step, output: object) -> list[str]:
         with watcher.watching():
             step.eager().work.bind(step.sample)()
     except RuntimeError:  # it has run unwatched, so its output must speak for it
-        watcher.used |= {tensor.device for tensor in tensors_in(output)}
+        watcher.used |= output_devices
     elsewhere = watcher.used - {target, host}
     if place.is_accelerator:
         # A kernel that torch does not dispatch can still work on the inputs.

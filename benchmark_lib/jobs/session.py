@@ -31,7 +31,7 @@ from .placement import ensure_ran_on_device, home_device, move_model
 from .subject import Subject
 from .verification import rehearsing, verify
 from ..model.feeding import Feed
-from ..model.inputs import copy_to, describe_inputs, map_inputs
+from ..model.inputs import copy_to, describe_inputs, map_inputs, tensors_in
 from ..model.model_file import ModelFile
 from ..model.outputs import Outputs, has_non_finite, outputs_of
 from ..model.reach import reachable_tensors
@@ -171,7 +171,7 @@ class _Placing:
         with changed_settings(threads=step.options.setup.threads or torch.get_num_threads()), step.work.active():
             yield step
 
-# %% ../../nbs/jobs/05_session.ipynb #2676825a
+# %% ../../nbs/jobs/05_session.ipynb #69360509
 @dataclass
 class Session(_Placing):
     "One subject on its way to being measured."
@@ -196,8 +196,9 @@ class Session(_Placing):
             step, output = make_first_call(step)
             self.emit(Working("checking the output"))
             self.first_outputs = self.first_outputs and self.outputs_from(output)
-            has_eager = not isinstance(step.model, ModelFile)
-            notes = ensure_ran_on_device(step, output) if has_eager else []
+            has_eager, places = not isinstance(step.model, ModelFile), {x.device for x in tensors_in(output)}
+            del output  # or the next calls would need room for two
+            notes = ensure_ran_on_device(step, places) if has_eager else []
             matches, doubts = verify(step) if has_eager and (is_changed or setup.precision) else (None, [])
         self.emit(Working(self.stage))
         listeners = tuple(listener for metric in self.metrics for listener in metric.listeners(step))

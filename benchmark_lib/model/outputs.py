@@ -6,6 +6,7 @@
 __all__ = ['DEFAULT_RTOL', 'Outputs', 'outputs_of', 'thinned', 'agreement_of', 'has_non_finite', 'caches_in']
 
 # %% ../../nbs/model/04_outputs.ipynb #5338c33e
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -189,11 +190,13 @@ def agreement_of(baseline: Outputs, other: Outputs, rtol: float | None = None, a
         argmax_match=argmax_match,
     )
 
-# %% ../../nbs/model/04_outputs.ipynb #278c90a6
+# %% ../../nbs/model/04_outputs.ipynb #e5427e81
 def has_non_finite(nest: object) -> bool:
     "Whether a plain floating-point tensor in `nest` holds a NaN or an infinity."
     plain = [t for t in tensors_in(nest) if type(t) is torch.Tensor and t.layout == torch.strided and not t.is_nested]
-    return any(t.is_floating_point() and t.element_size() > 1 and not torch.isfinite(t).all() for t in plain)
+    floats = [t.detach() for t in plain if t.is_floating_point() and t.element_size() > 1 and t.numel()]
+    # The extremes tell, and take none of a full device's memory.
+    return any(not math.isfinite(end.item()) for t in floats for end in (t.amin(), t.amax()))
 
 # %% ../../nbs/model/04_outputs.ipynb #8742b67c
 def caches_in(output: object) -> list[object]:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from ..base.checks import check_choice
 from ..base.errors import Status
-from ..base.notes import ROUGH
+from ..base.notes import ROUGH, footnote
 from ..base.report import Remark, Report, Table, merged
 from ..base.units import format_in
 
@@ -107,7 +107,7 @@ def declarations(kind: type) -> dict[str, Figure]:
     numbers = [spec for spec in fields(kind) if type(spec.default) in (int, float)]
     return {spec.name: spec.metadata.get("figure", Figure(spec.name)) for spec in numbers}
 
-# %% ../../nbs/records/00_record.ipynb #f81514fb
+# %% ../../nbs/records/00_record.ipynb #0d6a369d
 def cell(record: Record | None, name: str) -> str:
     "The text for one figure of `record`."
     if record is None or record.status != "ok":
@@ -133,5 +133,8 @@ def shown(view: str, records: Iterable[Record | None]) -> list[str]:
 
 def remarks_on(records: Iterable[tuple[str, Record]]) -> list[Remark]:
     "The reasons and notes of labelled records."
-    said = (Remark(about, text, i == 0) for about, r in records for i, text in enumerate((r.reason, *r.notes)) if text)
-    return merged(said)
+    said = []
+    for about, record in records:
+        is_failure = record.status != "ok" or footnote(record.reason, "") is None
+        said += [Remark(about, record.reason, is_failure), *(Remark(about, note) for note in record.notes)]
+    return merged(remark for remark in said if remark.text)

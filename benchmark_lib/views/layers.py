@@ -73,7 +73,7 @@ def _parts(root: Branch, n: int) -> list[tuple[str, float, float]]:
             parts.append((f"{name} ({branch.type})", layer.total_time_ms, layer.total_macs))
     return sorted((part for part in parts if any(part[1:])), key=lambda part: -cost_of(part[1], part[2], root))
 
-# %% ../../nbs/views/03_layers.ipynb #7641c259
+# %% ../../nbs/views/03_layers.ipynb #42b3479b
 def plot_layers(profile: LayerData, n: int) -> "Figure":
     "Two bar charts with a row for each of the `n` most costly parts, and one for the rest."
     from matplotlib.ticker import PercentFormatter
@@ -83,6 +83,7 @@ def plot_layers(profile: LayerData, n: int) -> "Figure":
     root = tree_of(profile.layers)
     all_ms, all_macs = root.layer.total_time_ms, root.layer.total_macs
     rows = [(name, time_ms / all_ms, macs / (all_macs or 1)) for name, time_ms, macs in _parts(root, n)]
+    n = min(n, sum(max(row[1:]) >= _LEAST_SHARE / 4 for row in rows))
     shown, rest = sorted(rows[:n], key=lambda row: -row[1]), rows[n:]
     others = (
         [(f"{len(rest)} smaller part{'s' * (len(rest) > 1)}", sum(row[1] for row in rest), sum(row[2] for row in rest))]

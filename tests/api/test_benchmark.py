@@ -160,7 +160,7 @@ def test_progress_is_shown_only_to_someone_watching(monkeypatch, stream, progres
     monkeypatch.setattr(sys, "stderr", stream())
     monkeypatch.setattr("benchmark_lib.base.progress._QUIET_S", 0)
     bl.benchmark(mlp(), X, metrics="speed", devices="cpu", progress=progress, **QUICK)
-    assert ("cpu: " in sys.stderr.getvalue()) == shown
+    assert (" on cpu (" in sys.stderr.getvalue()) == shown
 
 
 def test_one_timed_call_has_no_interval():

@@ -104,7 +104,7 @@ def test_the_zoo_is_unchanged_by_a_run_in_this_process(case):
     _, model, inputs, *_ = case
 
     def snapshot():
-        parts = [part for tensor in tensors_in(dict(model.state_dict())) for part in storages._parts(tensor)]
+        parts = [part for tensor in tensors_in(dict(model.state_dict())) for part in storages.plain_parts(tensor)]
         state = [part.dequantize() if part.is_quantized else part.clone() for part in parts]
         return state, [id(parameter) for parameter in model.parameters()]
 

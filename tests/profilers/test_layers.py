@@ -54,7 +54,7 @@ def test_a_depth_limit_keeps_the_sums(profile):
 
 
 def test_views(profile, tmp_path):
-    assert "└─ 0 (Slow)" in repr(profile) and "└─ 0 (Slow)" in profile._repr_html_()
+    assert "└ 0 (Slow)" in repr(profile) and "└ 0 (Slow)" in profile._repr_html_()
     assert "1.0 (Slow)" in [label.get_text() for label in profile.plot().axes[0].get_yticklabels()]
     profile.save_trace(tmp_path / "trace.json")
     whole, *inner = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

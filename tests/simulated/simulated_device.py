@@ -47,13 +47,14 @@ class Card(ctypes.Structure):
 
 
 def _open_card():
-    is_caller = "SIMULATED_CARD" not in os.environ
+    variable = "SIMULATED_CARD" + os.environ.get("PYTEST_XDIST_WORKER", "")  # tests that run at once get a card each
+    is_caller = variable not in os.environ
     if is_caller:
         file = tempfile.NamedTemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
         file.truncate(ctypes.sizeof(Card))
-        os.environ["SIMULATED_CARD"] = file.name
+        os.environ[variable] = file.name
     else:
-        file = open(os.environ["SIMULATED_CARD"], "r+b")  # noqa: SIM115
+        file = open(os.environ[variable], "r+b")  # noqa: SIM115
     shared = Card.from_buffer(mmap.mmap(file.fileno(), 0))
     if is_caller:
         shared.caller_pid = os.getpid()

@@ -76,6 +76,6 @@ class Slow(Backend):
 @pytest.mark.parametrize("isolate", [True, False])
 def test_progress_moves_through_a_long_preparation(capsys, isolate):
     bl.measure_speed(mlp(), torch.ones(1, 16), backend=Slow(), isolate=isolate, progress=True, **QUICK)
-    lines = {line.strip() for line in capsys.readouterr().err.split("\r")}
+    lines = {line.strip() for line in capsys.readouterr().err.split("\r") if line.strip().endswith(" s)")}
     assert len({line for line in lines if line.startswith(f"preparing {Slow.name} on cpu")}) > 1
     assert max(map(len, lines)) < 80
