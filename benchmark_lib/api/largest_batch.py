@@ -36,7 +36,7 @@ from ..runner import report_failures, run_on_devices
 from ..sensors.host_memory import free_bytes
 from ..workloads.work import Forward
 
-# %% ../../nbs/api/20_largest_batch.ipynb #67ba2101
+# %% ../../nbs/api/20_largest_batch.ipynb #9cd46009
 def _entries(limits: Mapping[str, float], place: Device) -> dict[str, Entry]:
     table = blank_entries(BUILT_IN.values(), place.name)
     for key, limit in checked_limits(limits).items():
@@ -52,8 +52,8 @@ def _breach(result: BenchmarkResult, limits: Mapping[str, float]) -> str:
         if math.isnan((entry := result._table()[key]).exact):
             raise ValueError(f"{key} has no figure to hold to a limit. {entry.record.reason}".strip())
         if not entry.is_within(limit):
-            value, by = (format_in(entry.figure.unit, number) for number in (entry.value, abs(entry.value - limit)))
-            return f"{key} is {value}, which misses the limit of {limit:,g} by {by}."
+            value, bound, by = (format_in(entry.figure.unit, n) for n in (entry.value, limit, abs(entry.value - limit)))
+            return f"{key} is {value}, which misses the limit of {bound} by {by}."
     return ""
 
 # %% ../../nbs/api/20_largest_batch.ipynb #7b2639db

@@ -12,7 +12,7 @@ from ..records.diagnosis import DiagnosisData, totals
 from ..records.record import remarks_on
 from .summaries import describe_run, describe_setup
 
-# %% ../../nbs/views/09_diagnosis.ipynb #428f1a6f
+# %% ../../nbs/views/09_diagnosis.ipynb #c87ba3af
 _MOST_OPS = 8
 _BOUND_BY = {"compute": "compute", "memory": "memory bandwidth", "overhead": "overhead"}
 
@@ -32,7 +32,8 @@ def _memory_table(found: DiagnosisData) -> Table:
     rows = []
     for kind, mib in totals(found.holdings, "kind", "mib").items():
         largest = next(held for held in found.holdings if held.kind == kind)
-        rows.append([kind, shortened(largest.module, 32), format_mib(mib), format_share(mib / found.peak_mib)])
+        holder, share = shortened(largest.module, 32) or "(the model)" * (kind != "inputs"), mib / found.peak_mib
+        rows += [[kind, holder, format_mib(mib), format_share(share)]] * (share >= 0.001)
     return Table([f"Peak of {format_mib(found.peak_mib)}", "Largest holder", "Size", "Share"], rows, labels=2)
 
 
