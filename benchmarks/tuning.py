@@ -1,6 +1,7 @@
 """`tune` on three pretrained models, beside an exhaustive search. Name models to run only those.
 
-It downloads the models. The examples are made here, and each float model labels its own.
+With --quick, `torch.compile` is the only blend that is tried beside it. It downloads the models.
+The examples are made here, and each float model labels its own.
 """
 
 import itertools
@@ -26,6 +27,7 @@ from benchmark_lib.base.progress import Progress
 from benchmark_lib.jobs.subject import Subject
 from benchmark_lib.options import Options
 from benchmark_lib.recipes.catalog import RECIPES
+from benchmark_lib.recipes.compilers import Compiled
 from benchmark_lib.recipes.recipe import Blend, Case
 
 EXAMPLES, TIMED, MAX_DROP = 400, 24, 0.03
@@ -81,11 +83,14 @@ def plain_speedup(model, tuned, data) -> float:
     return statistics.median([pass_s(model) / pass_s(tuned) for _ in range(8)][1:])
 
 
-def exhaustive(model, samples, score, wishes) -> tuple[Search, float]:
+def exhaustive(model, samples, score, wishes, is_quick: bool) -> tuple[Search, float]:
     """Every blend, scored in full. Fewer threads are tried on the best alone, which makes this search shorter."""
     subject, start_s = Subject.of(model, samples, Options()), time.perf_counter()
     (trials := Trials(subject, case := Case(model, subject.samples), [], score, Progress(False))).try_original()
     able, search = [recipe for recipe in RECIPES if not recipe.obstacle(case)], Search(trials, wishes, float("inf"))
+    if is_quick:
+        trials.try_blend(Blend((Compiled(),)))
+        return search, time.perf_counter() - start_s
     threads, others = ([r for r in able if bool(r.threads(case)) == wanted] for wanted in (True, False))
     for recipes in (group for size in (1, 2, 3) for group in itertools.combinations(others, size)):
         if all(Blend(recipes[:index]).takes(recipe) for index, recipe in enumerate(recipes)):
@@ -94,7 +99,7 @@ def exhaustive(model, samples, score, wishes) -> tuple[Search, float]:
     return search, time.perf_counter() - start_s
 
 
-def report(label: str) -> None:
+def report(label: str, is_quick: bool) -> None:
     name, load, make, judge = MODELS[label]
     model = load(name).eval().requires_grad_(False)
     seen, unseen = ([*make(name, seed)] for seed in (0, 1))
@@ -106,19 +111,22 @@ def report(label: str) -> None:
         reported, plain = decision.comparison.speedup(decision.name).value, plain_speedup(model, tuned, seen[:TIMED])
         drop = 1 - statistics.fmean(scorer(model, unseen, judge)(tuned))
     with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
-        search, all_s = exhaustive(model, samples, score, decision.wishes)
+        search, all_s = exhaustive(model, samples, score, decision.wishes, is_quick)
     best, speedups = search.leader(), {name: trial.speedup.value for name, trial in search.done.items()}
     print(speedups, file=sys.stderr)
     behind = 1 - speedups.get(decision.name, reported) / best.speedup.value
     header(label, "Measured", "Target")
     row("Choice", f"{decision.name}, {reported:.2f}x", "")
     row("`torch.compile` alone", f"{speedups['compile']:.2f}x", "")
-    row(f"Behind the best of {len(speedups) - 1}, {best.blend.name}", f"{behind:.0%}", target("10%", behind <= 0.1))
-    row("Time, and that of trying all", f"{tune_s:.0f} s, {all_s:.0f} s", target("a third", tune_s <= all_s / 3))
+    if is_quick:
+        row("Time", f"{tune_s:.0f} s", "")
+    else:
+        row(f"Behind the best of {len(speedups) - 1}, {best.blend.name}", f"{behind:.0%}", target("10%", behind <= 0.1))
+        row("Time, and that of trying all", f"{tune_s:.0f} s, {all_s:.0f} s", target("a third", tune_s <= all_s / 3))
     row("`apply` in a plain loop", f"{plain:.2f}x", target("10%", abs(plain / reported - 1) <= 0.1))
     row("Drop on unseen examples", f"{drop:.3f}", target(f"{MAX_DROP}", drop <= MAX_DROP))
 
 
 if __name__ == "__main__":
-    for chosen in sys.argv[1:] or MODELS:
-        report(chosen)
+    for chosen in [name for name in sys.argv[1:] if name != "--quick"] or MODELS:
+        report(chosen, "--quick" in sys.argv)

@@ -30,13 +30,26 @@ from ..model.model_file import ModelFile
 from ..model.reach import named_modules
 from ..workloads.work import Forward, Workload
 
-# %% ../../nbs/backends/04_onnx.ipynb #88ba2ed2
+# %% ../../nbs/backends/04_onnx.ipynb #c2b340f2
+class _Packed(torch.nn.Module):
+    "It takes one tuple, since torch 2.9 cannot tie the sizes of two `*args` together."
+
+    def __init__(self, flat: torch.nn.Module) -> None:
+        super().__init__()
+        self.flat, self.training = flat, False
+
+    def forward(self, tensors: tuple[torch.Tensor, ...]) -> Any:
+        return self.flat(*tensors)
+
+
 def export_to_onnx(model: Forward, signature: Signature, path: Path, opset: int | None = None) -> None:
     "Write `model` as an ONNX file."
     flat, arguments, shapes = signature.export_arguments(model)
     options: dict[str, Any] = {"input_names": list(named_tensors(signature.example)), "opset_version": opset}
     try:
-        program = torch.onnx.export(flat, arguments, dynamic_shapes=shapes, dynamo=True, verbose=False, **options)
+        program = torch.onnx.export(
+            _Packed(flat), (arguments,), dynamic_shapes=shapes, dynamo=True, verbose=False, **options
+        )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UnsupportedDeviceError(f"The model cannot be exported to ONNX: {cause}") from error

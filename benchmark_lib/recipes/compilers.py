@@ -53,7 +53,7 @@ class CudaGraphs(Compiled):
     def lines(self, case: Case) -> str:
         return 'model = torch.compile(model, mode="reduce-overhead")  # a call overwrites the outputs of the last'
 
-# %% ../../nbs/recipes/02_compilers.ipynb #eab0dc23
+# %% ../../nbs/recipes/02_compilers.ipynb #c6192be9
 class TorchaoInt8(Compiled):
     name, settles, rounds_to = "torchao int8", ("precision", "runtime", "compiler"), "int8"
 
@@ -72,6 +72,7 @@ class TorchaoInt8(Compiled):
         return f"""
             from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
             model = copy.deepcopy(model)
-            quantize_(model, Int8DynamicActivationInt8WeightConfig(), lambda m, name: type(m) is torch.nn.Linear{kept})
+            config = Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)  # or it changes global settings
+            quantize_(model, config, lambda m, name: type(m) is torch.nn.Linear{kept})
             model = torch.compile(model)
         """

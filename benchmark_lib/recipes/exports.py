@@ -26,7 +26,7 @@ from .conversions import PRODUCTS
 from .recipe import Case, Recipe
 from ..workloads.serving import kinds_of
 
-# %% ../../nbs/recipes/03_exports.ipynb #50fbdc40
+# %% ../../nbs/recipes/03_exports.ipynb #c733e320
 def named_inputs(model: object, sample: Inputs) -> dict[str, Tensor]:
     "The sample by the names of `forward`'s parameters, or nothing if it is not all plain tensors with names."
     try:
@@ -54,6 +54,10 @@ def export_lines(case: Case) -> str:
         examples.append(f"    {name!r}: torch.ones({shape}, dtype={x.dtype}{device}),")
         free += [f"shapes[example[{name!r}]] = {{{', '.join(f'{d}: free' for d in dims)}}}"] * bool(dims)
     start = ["example = {", *examples, "}", "shapes, free = torch.export.ShapesCollection(), torch.export.Dim.AUTO"]
+    if named[0].keys() - inspect.signature(case.model.forward).parameters.keys():  # type: ignore[attr-defined]
+        first, names = header(case)  # torch 2.9 cannot free the sizes of what arrives as **kwargs
+        call = f"forward({', '.join(f'{name}={name}' for name in names)})"
+        start += ["forward = model.forward", f"model.forward = lambda {first[len('def model(') : -2]}: {call}"]
     export = "program = torch.export.export(model, (), example, dynamic_shapes=shapes)"
     return "\n".join([*start, *free, export, "nesting = program.call_spec.out_spec"])
 

@@ -16,6 +16,7 @@ import benchmark_lib as bl
 from benchmark_lib.api.entrants import with_drop
 from benchmark_lib.base.snippets import applied
 from benchmark_lib.cli.commands import main
+from benchmark_lib.devices.settings import read_settings
 from benchmark_lib.jobs.race import judge
 from benchmark_lib.recipes.catalog import RECIPES
 from benchmark_lib.recipes.conversions import TorchInt8
@@ -142,21 +143,23 @@ def test_each_recipes_code_runs_without_this_library(recipe, tmp_path, monkeypat
     if "Install" in recipe.obstacle(case):
         pytest.skip(recipe.obstacle(case))
     state, variables, threads = copy.deepcopy(model.state_dict()), dict(os.environ), torch.get_num_threads()
+    settings = read_settings()
     tuned = applied(code := Blend((recipe,)).code(case), model)
     for sample in (case.samples[0], net_sample(3, 7))[: 1 if "torch.compile" in code else 2]:
         expected, found = (call(*sample.args, **sample.kwargs) for call in (model, tuned))
         assert found.keys() == expected.keys() and not found["logits"].requires_grad
         assert (found["logits"] - expected["logits"]).abs().max() < (0.05 if recipe.rounds_to else 1e-4)
+    assert read_settings() == settings
     assert "benchmark_lib" not in code and not os.listdir() and torch.get_num_threads() == threads and model.training
     assert all(torch.equal(old, model.state_dict()[name]) for name, old in state.items())
     assert variables.keys() >= {name for name in os.environ if "TELEMETRY" in name}
 
 
-def fragile(width):
+def fragile(width, features=16):
     """Its first layer sees one huge feature, which it ignores."""
     torch.manual_seed(0)
-    layers = [nn.Linear(16, width), *(nn.Linear(width, width) for _ in range(3)), nn.Linear(width, 4)]
-    model, x = nn.Sequential(*(part for layer in layers for part in (layer, nn.Identity()))), torch.randn(400, 16)
+    layers = [nn.Linear(features, width), *(nn.Linear(width, width) for _ in range(3)), nn.Linear(width, 4)]
+    model, x = nn.Sequential(*(part for layer in layers for part in (layer, nn.Identity()))), torch.randn(400, features)
     x[:, 0], model[0].weight.data[:, 0] = 1e4, 0
     return model.requires_grad_(False), x
 
@@ -164,7 +167,7 @@ def fragile(width):
 @pytest.mark.parametrize("recipe", [r for r in RECIPES if r.rounds_to == "int8"], ids=lambda recipe: recipe.name)
 def test_each_int8_recipe_can_leave_a_layer_in_float(recipe, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda model: model)
-    model, x = fragile(32)
+    model, x = fragile(32, features=32)  # some releases of torchao pass over narrower layers
     if "Install" in recipe.obstacle(case := Case(model, [bl.Inputs(x)])):
         pytest.skip(recipe.obstacle(case))
     whole, mixed = (applied(Blend((recipe,), kept).code(case), model)(x) - model(x) for kept in ((), ("0",)))

@@ -156,7 +156,7 @@ def test_a_card_that_is_listed_but_does_not_start_is_unavailable(monkeypatch):
 
 def test_a_model_on_two_cards_is_unsupported():
     with FakeTensorMode():
-        first, second = (torch.nn.Linear(2, 2, device=f"cuda:{index}") for index in (0, 1))
+        first, second = (torch.nn.ParameterList([torch.empty(2, device=f"cuda:{index}")]) for index in (0, 1))
     for model in (torch.nn.Sequential(first, second), lambda x: second(first(x))):
         with pytest.raises(bl.UnsupportedDeviceError, match="between cuda:0 and cuda:1"):
             ensure_device_supported(model, "cuda")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import released_calls
+import torch
 
 from benchmark_lib.api.plan import Plan
 
@@ -37,6 +38,8 @@ def test_no_flag_or_flat_key_is_gone(part):
 def test_a_store_resumes_without_measuring_a_finished_point(name, fixture, tmp_path, monkeypatch):
     if name in ("plain", "training", "backend_axis") and sys.version_info[:2] != (3, 11):
         pytest.skip("a function is known by its bytecode, and these were written on Python 3.11")
+    if name == "batches_generation" and torch.__version__ < "2.14":
+        pytest.skip("this model holds torch's own code, and the store was written on torch 2.14")
     header, *points = (FIXTURES / fixture).read_text().splitlines()
     header = json.loads(header)
     # This may be another machine. Everything else must match as it stands.

@@ -1,7 +1,11 @@
 import gc
 
 import pytest
-import simulated_device
+import torch
+
+if CAN_SIMULATE := hasattr(torch._C, "_acc"):  # torch 2.9 cannot register a device from Python
+    import simulated_device
+collect_ignore_glob = [] if CAN_SIMULATE else ["*"]
 
 
 @pytest.fixture(autouse=True)
