@@ -8,6 +8,7 @@ format:
       light: cosmo
       dark: darkly
     toc: true
+    code-overflow: wrap
 
 website:
   title: benchmark_lib

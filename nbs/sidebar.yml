@@ -3,7 +3,23 @@ website:
     contents:
       - index.ipynb
       - section: Manual
-        contents: docs/*.md
+        contents:
+          - docs/measuring.md
+          - docs/diagnosing.md
+          - docs/comparing.md
+          - docs/real-data.md
+          - docs/deciding.md
+          - docs/serving.md
+          - docs/revisions.md
+          - docs/sweeps.md
+          - docs/command-line.md
+          - docs/files.md
+          - docs/glossary.md
+          - docs/method.md
+          - docs/isolation.md
+          - docs/figures.md
+          - docs/hardware.md
+          - docs/architecture.md
       - section: Tutorials
         contents: tutorials/*.ipynb
       - section: Reference

@@ -65,7 +65,7 @@ class Remark:
     text: str
     is_failure: bool = False
 
-# %% ../../nbs/base/07_report.ipynb #f61eb97f
+# %% ../../nbs/base/07_report.ipynb #e62c550f
 _HTML = """\
 <div class="tex2jax_ignore mathjax_ignore" style="font-size:13px;line-height:1.45">
 <div style="font-size:16px;font-weight:600;overflow-wrap:anywhere">{{ report.title }}</div>
@@ -77,7 +77,7 @@ _HTML = """\
 <div style="display:flex;flex-wrap:wrap;align-items:flex-start;column-gap:32px">
 {% for table in report.tables %}
 <div style="overflow-x:auto;max-width:100%">
-<table style="border-collapse:collapse;margin:0 0 10px;font-size:13px;table-layout:auto;width:auto">
+<table style="color:inherit;border-collapse:collapse;margin:0 0 10px;font-size:13px;table-layout:auto;width:auto">
 {% for row in [table.header] + table.rows | list %}{% set tag = "th" if loop.first else "td" %}
 <tr style="background:none;border-bottom:1px solid rgba(128,128,128,{{ 0.7 if loop.first else 0.2 }})">
 {%- for cell in row %}<{{ tag }} style="padding:3px 10px;max-width:none;vertical-align:top;white-space:
