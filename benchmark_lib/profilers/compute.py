@@ -191,6 +191,8 @@ class Compute(Metric):
         timer = OpTimer() if is_long and not _needs_fused_path(step) else None
         counts = [(one.feed, count_macs(one, MacCounter(), timer)[0]) for one in survey(step)]
         record, found = _mean_count(step, counts), coverage_of(step.eager(), timer)
-        notes = [f"{found.outside} That work is not counted."] * bool(found.outside) + [found.free] * bool(found.free)
+        notes = [f"{found.outside} Work done there is not counted."] * bool(found.outside) + [found.free] * bool(
+            found.free
+        )
         uncounted = ("work outside torch",) * found.takes_data_from_outside
         return replace(record, uncounted=record.uncounted + uncounted, notes=(*record.notes, *notes))

@@ -74,6 +74,7 @@ class OpTimer(OpWatcher):
 _WATCHING_S, _PYTHON_S = 1e-4, 1e-5  # for each op
 _LEAST_S, _LEAST_UNWATCHED_S = 1e-3, 1e-5
 _OUTSIDE = "Most of a call's time is spent outside torch's ops, as in NumPy, another runtime or a wait."
+_HANDED_OVER = "Data passes to or from code outside torch, and none of torch's own ops has MACs."
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,8 @@ def _judge(step: Step, timer: OpTimer) -> Coverage:
         outside_s = call_s - timer.inside_s - _PYTHON_S * timer.ops
         if outside_s > max(timer.inside_s, _LEAST_UNWATCHED_S):
             return Coverage(_OUTSIDE, takes_data_from_outside=True)
+    if timer.crosses and "" not in timer.times_s:
+        return Coverage(_HANDED_OVER, takes_data_from_outside=True)
     is_slow = timer.gaps_s - _WATCHING_S * timer.ops > max(timer.inside_s, _LEAST_S)
     # A device may be busy during the gaps, and a busy machine may have made them.
     if is_slow and (on_host or not timer.ops) and (timer.is_long() or min(step.timer().round(most=5)) > _LEAST_S):

@@ -71,6 +71,16 @@ def test_work_outside_torch_is_not_free(back):
     assert result.compute.uncounted == ("work outside torch",)
 
 
+@pytest.mark.parametrize("before", [torch.Tensor.detach, lambda x: (x / 255).clamp(0, 1)])
+def test_work_outside_torch_that_is_too_quick_to_time_is_not_free(before):
+    weights = np.ones((2, 2), np.float32)
+    result = bl.benchmark(
+        lambda x: torch.from_numpy(before(x).numpy() @ weights), torch.ones(1, 2), metrics=("compute", "memory")
+    )
+    assert all("outside torch" in " ".join(record.notes) for record in (result.compute, result.memory["cpu"]))
+    assert result.compute.uncounted == ("work outside torch",)
+
+
 @pytest.mark.parametrize("mask_device", ["cpu", "meta"])
 @pytest.mark.parametrize("family", ["Llama", "Mixtral"])
 def test_a_transformer_with_a_mask_is_counted_on_the_meta_device(family, mask_device):
