@@ -93,7 +93,7 @@ def _gains(ranking: Ranking, name: str, wishes: Wishes) -> Iterator[str]:
         yield f"has a {label_of(mine)} figure of {value_of(mine)} against {value_of(theirs)}"
     if (score := found.scores.get(name)) and math.isfinite(drop := drop_of(score, found.scores[base])):
         at_most = f" (it loses at most {score.drop_high:.2g})" * (score.drop_high > 0)
-        same = f"scores the same {score.value:.4g}"
+        same = f"keeps the score of {score.value:.4g}"
         yield (f"scores {score.value:.4g} against {found.scores[base].value:.4g}" if drop else same) + at_most
     else:
         yield "gives the same outputs"

@@ -24,14 +24,23 @@ def _rate(rate_per_s: float) -> str:
     return format_in("/s", rate_per_s)
 
 
+def _proof(found: CapacityData) -> str:
+    loads = [point for point in found.points if point.source == "measured"]
+    if loads and found.confirmed:
+        return f"A real load near that rate confirmed it, with a p99 of {format_ms(loads[-1].p99_ms)}."
+    if loads and loads[-1].rate_per_s <= found.rate_per_s and loads[-1].p99_ms > found.limit_ms:
+        return (
+            f"That is simulated, and a real load missed the limit: at {significant(loads[-1].rate_per_s)} a second, "
+            f"its p99 was {format_ms(loads[-1].p99_ms)}. Plan for less."
+        )
+    return "That is simulated, and not confirmed."
+
+
 def summarize_capacity(found: CapacityData) -> Report:
     "The report of a capacity."
-    latest = [point for point in found.points if point.source == "measured"][-1:] * found.confirmed
-    proof = "".join(f"A real load near that rate confirmed it, with a p99 of {format_ms(p.p99_ms)}." for p in latest)
     answer = (
         f"It serves {significant(found.rate_per_s)} requests a second with a p99 within {format_ms(found.limit_ms)} "
-        f"(95% interval {significant(found.low)} to {significant(found.high)}). "
-        + (proof or "That is simulated, and not confirmed.")
+        f"(95% interval {significant(found.low)} to {significant(found.high)}). {_proof(found)}"
     )
     context = (
         f"One request takes {format_ms(found.service_ms)} on average. Above {significant(found.saturation_per_s)} a "

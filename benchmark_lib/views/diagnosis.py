@@ -32,9 +32,10 @@ def _memory_table(found: DiagnosisData) -> Table:
     rows = []
     for kind, mib in totals(found.holdings, "kind", "mib").items():
         largest = next(held for held in found.holdings if held.kind == kind)
-        holder, share = shortened(largest.module, 32) or "(the model)" * (kind != "inputs"), mib / found.peak_mib
-        rows += [[kind, holder, format_mib(mib), format_share(share)]] * (share >= 0.001)
-    return Table([f"Peak of {format_mib(found.peak_mib)}", "Largest holder", "Size", "Share"], rows, labels=2)
+        holder, share = shortened(largest.module, 28) or "(the model)" * (kind != "inputs"), mib / found.peak_mib
+        cells = [format_mib(mib), format_share(share), holder, format_mib(largest.mib) * bool(holder)]
+        rows += [[kind, *cells]] * (share >= 0.001)
+    return Table([f"Peak of {format_mib(found.peak_mib)}", "Size", "Share", "Largest holder", "Its part"], rows)
 
 
 def summarize_diagnosis(found: DiagnosisData) -> Report:
