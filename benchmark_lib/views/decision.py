@@ -16,10 +16,11 @@ from itertools import cycle
 from typing import Any
 
 from ..base.report import Remark, Report, Table, merged
-from ..base.units import format_in, format_speedup
+from ..base.units import format_in
 from ..records.decision import DecisionData
 from ..records.judgements import Agreement, ScoreRecord, Speedup
 from ..records.table import Entry, column, representative
+from .comparison_table import verdict_of
 from .summaries import describe_run, describe_setup
 
 # %% ../../nbs/views/12_decision.ipynb #65d85f65
@@ -39,8 +40,8 @@ def summarize_decision(decision: DecisionData) -> Report:
     "The report of a decision."
     found, rows = decision.comparison, []
     for name in sorted(found.results, key=lambda name: name != decision.name):
-        speedup = found.speedups.get(name, {}).get(decision.device, Speedup()).value
-        speed = "baseline" if name == found.baseline else format_speedup(speedup) if speedup > 0 else ""
+        speedup = found.speedups.get(name, {}).get(decision.device, Speedup())
+        speed = "baseline" if name == found.baseline else verdict_of(speedup) if speedup.value > 0 else ""
         rows.append([name, speed, decision.reasons.get(name, "Chosen.")])
     remarks = [Remark("Asked for", _asked_for(decision)), *(Remark("", note) for note in decision.notes)]
     skipped = merged(Remark(name, why) for name, why in decision.not_tried.items())

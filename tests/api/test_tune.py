@@ -56,6 +56,11 @@ def compared(**entries):
     )
 
 
+def test_a_decision_calls_nothing_faster_without_evidence():
+    shown = repr(compared(base=entry(), fast=entry(2), lucky=entry(1.1, noise=0.5)).choose())
+    assert "2.00× faster" in shown and "inconclusive (1.10×)" in shown and "1.10× faster" not in shown
+
+
 @pytest.mark.parametrize(
     ("fast", "wishes", "says"),
     [
