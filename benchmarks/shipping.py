@@ -19,12 +19,13 @@ ROUNDS, CALLS = 21, 100
 X = torch.randn(32, 512)
 
 
-def plain_onnx(path: Path):
+def plain_onnx(path: Path, spins: bool = True):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", str(int(not spins)))
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return partial(session.run, None, {session.get_inputs()[0].name: X.numpy()})
 
@@ -56,6 +57,7 @@ def against_plain_loops(folder: Path) -> None:
         bl.measure_speed(model, X, backend=backend, steps=1)
     cases = {
         "ONNX Runtime": (onnx, {}, partial(plain_onnx, onnx)),
+        "ONNX Runtime, the loop's threads sleeping too": (onnx, {}, partial(plain_onnx, onnx, spins=False)),
         "ONNX Runtime, INT8": (int8, {}, partial(plain_onnx, int8)),
         "AOTInductor": (package, {}, partial(plain_aot_inductor, package)),
         "OpenVINO": (onnx, {"backend": bl.OpenVino(keep=graph)}, partial(plain_openvino, graph)),
