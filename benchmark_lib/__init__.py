@@ -8,7 +8,7 @@ __all__ = ['benchmark', 'measure_size', 'measure_compute', 'measure_speed', 'mea
            'Serving', 'Capacity', 'tune', 'Decision', 'sweep', 'sweep_batch_sizes', 'sweep_threads', 'Candidate',
            'load', 'check', 'register_macs', 'Inputs', 'Inference', 'Training', 'Generation', 'Compile', 'CudaGraph',
            'OnnxRuntime', 'AotInductor', 'OpenVino', 'Samples', 'BenchmarkResult', 'Comparison', 'Sweep',
-           'LayerProfile', 'BenchmarkError', 'UnsupportedDeviceError', 'BenchmarkWarning']
+           'LayerProfile', 'BenchmarkError', 'UnsupportedDeviceError', 'InconclusiveError', 'BenchmarkWarning']
 
 # %% ../nbs/05_init.ipynb #7144fafc
 from importlib import import_module
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from benchmark_lib.backends.cuda_graph import CudaGraph
     from benchmark_lib.backends.onnx import OnnxRuntime
     from benchmark_lib.backends.openvino import OpenVino
-    from benchmark_lib.base.errors import BenchmarkError, BenchmarkWarning, UnsupportedDeviceError
+    from benchmark_lib.base.errors import BenchmarkError, BenchmarkWarning, InconclusiveError, UnsupportedDeviceError
     from benchmark_lib.model.inputs import Inputs
     from benchmark_lib.model.samples import Samples
     from benchmark_lib.profilers.compute import register_macs
@@ -91,7 +91,7 @@ _MODULES = {
     "results.comparison": "Comparison",
     "results.sweep": "Sweep",
     "results.layer_profile": "LayerProfile",
-    "base.errors": "BenchmarkError UnsupportedDeviceError BenchmarkWarning",
+    "base.errors": "BenchmarkError UnsupportedDeviceError InconclusiveError BenchmarkWarning",
 }
 _all_ = [
     "benchmark",
@@ -135,6 +135,7 @@ _all_ = [
     "LayerProfile",
     "BenchmarkError",
     "UnsupportedDeviceError",
+    "InconclusiveError",
     "BenchmarkWarning",
 ]
 

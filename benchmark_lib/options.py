@@ -73,7 +73,7 @@ class Setup(_Checked):
     threads: int | None = None
     batch_size: int | None = None
     flush_cache: bool = False
-    steady_malloc: bool = True
+    steady_malloc: bool = False
     country: str | None = None
     rtol: float | None = None  # these two are `compare`'s
     atol: float | None = None

@@ -52,9 +52,9 @@ def benchmark(
     warmup: int | None = None,  # calls after the first and before timing; by default until the timings settle
     steps: int | None = None,  # timed calls; by default until the median is known to 1%
     max_time: float = MAX_TIME_S,  # seconds of adaptive warm-up and timing on each device
-    batch_size: int | None = None,  # for throughput; by default the first tensor's leading dimension
+    batch_size: int | None = None,  # for throughput; by default found by running the model
     flush_cache: bool = False,  # empty the GPU's L2 cache before each timed call
-    steady_malloc: bool = True,  # keep glibc from returning memory to the kernel between calls
+    steady_malloc: bool = False,  # time it as if glibc were tuned to keep the memory that is freed
     country: str | None = None,  # an ISO 3166 code, for CO2; by default the world average
     timeout: float | None = None,  # seconds for each device's job; by default an hour without finishing a call
     isolate: bool = True,  # run in a worker process, so that a crash cannot reach the caller

@@ -87,9 +87,7 @@ def latency(device: Device, workload: tuple[nn.Module, Tensor] | None = None) ->
     slack = 1.05 if device.is_accelerator else 1.15
     references_ms, measured_ms = [1e3 * plain_loop(model, x, 0.7)[0]], list[float]()
     for turn in range(1, _TURNS * _TRIES + 1):
-        measured_ms.append(
-            measure_speed(model, x, device=device.name, max_time=0.7, steady_malloc=False, **_JOB).p50_ms
-        )
+        measured_ms.append(measure_speed(model, x, device=device.name, max_time=0.7, **_JOB).p50_ms)
         references_ms.append(1e3 * plain_loop(model, x, 0.7)[0])
         got_ms, low_ms, high_ms = statistics.median(measured_ms), min(references_ms) / slack, max(references_ms) * slack
         if turn % _TURNS == 0 and low_ms <= got_ms <= high_ms:

@@ -44,7 +44,7 @@ def write_github_benchmark(results: Sequence[ResultData], path: FilePath) -> Non
                 entries.append({"name": f"{result.name}: {key}", "unit": unit, "value": entry.value})
                 if isfinite(high := record._interval(entry.name)[1]):
                     entries[-1]["range"] = f"± {high - entry.value:.3g}"
-            elif record.status != "ok" or record._is_lower_bound() or record._flaw():
+            elif record.status != "ok" or entry.is_lower_bound or record._flaw():
                 why = record.status if record.status != "ok" else "wrong output" if record._flaw() else "a lower bound"
                 left_out[f"{flat_key(entry.metric, entry.device)} of {result.name} ({why})"] = None
     write_atomically(path, json.dumps(entries, indent=1) + "\n")

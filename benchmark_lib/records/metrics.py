@@ -53,6 +53,7 @@ class ComputeRecord(Record):
     flops: Count = _plain("FLOPs", "FLOPs", views="result")
     by_op: dict[str, int] = field(default_factory=dict)
     uncounted: tuple[str, ...] = ()
+    estimated: bool = False  # a mean over a choice of the samples, or over random draws
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "by_op", largest_first(self.by_op))
@@ -60,8 +61,11 @@ class ComputeRecord(Record):
     def _labels(self) -> dict[str, Any]:
         return {"uncounted": ", ".join(self.uncounted)}
 
-    def _is_lower_bound(self) -> bool:
-        return bool(self.uncounted)
+    def _is_lower_bound(self, name: str) -> bool:
+        return bool(self.uncounted) or super()._is_lower_bound(name)
+
+    def _is_estimate(self) -> bool:
+        return self.estimated
 
 # %% ../../nbs/records/01_metrics.ipynb #43d6cacc
 CALLS_NEEDED = {"p90_ms": calls_for(90), "p99_ms": calls_for(99)}
@@ -135,9 +139,9 @@ class SpeedRecord(_Timing):
                 f"Its {self.calls:,} requests shared queues, and are worth {self.independent_calls} independent ones"
             )
             return f"{worth}. It needs {needed}: pass `steps={steps}`."
-        return (
-            f"It rests on {self.calls} calls and needs {needed}: pass `steps={needed}`." if self.calls < needed else ""
-        )
+        if self.calls < needed:
+            return f"It rests on {self.calls} calls and needs {needed}: pass `steps={needed}`."
+        return ""
 
     def _interval(self, name: str) -> tuple[float, float]:
         if name == "samples_per_s" and self.p50_low_ms > 0:

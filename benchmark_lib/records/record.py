@@ -57,6 +57,8 @@ class Record:
     status: Status = "ok"
     reason: str = ""
     notes: tuple[str, ...] = ()
+    lower_bounds: tuple[str, ...] = ()  # the figures that leave something out
+    partial: bool = False  # whether it is from the start of data whose end was not reached
 
     def figures(self) -> dict[str, Count]:
         "The numbers by name, without those that belong to another workload."
@@ -67,8 +69,8 @@ class Record:
         "What has a flat key without being a number."
         return {}
 
-    def _is_lower_bound(self) -> bool:
-        return False
+    def _is_lower_bound(self, name: str) -> bool:
+        return name in self.lower_bounds
 
     def _is_estimate(self) -> bool:
         return False
@@ -113,10 +115,18 @@ def cell(record: Record | None, name: str) -> str:
     if record is None or record.status != "ok":
         return record.status.replace("_", " ") if record else ""
     value, declared = getattr(record, name), declarations(type(record))
-    text = "≥ " * record._is_lower_bound() + format_in(declared[name].unit, value)
-    is_wrong = bool(record._flaw()) and name == next(iter(declared))
-    marks = record._mark() + f" {ROUGH}" * bool(record._shortfall(name))
-    return text + marks * (not isnan(value)) + " (WRONG OUTPUT)" * is_wrong
+    text = format_in(declared[name].unit, value)
+    if not isnan(value):
+        text += record._mark()
+        if record._is_lower_bound(name):
+            text = f"≥ {text}"
+        if record.partial:
+            text += " (partial)"
+        if record._shortfall(name):
+            text += f" {ROUGH}"
+    if record._flaw() and name == next(iter(declared)):
+        text += " (WRONG OUTPUT)"
+    return text
 
 
 def shown(view: str, records: Iterable[Record | None]) -> list[str]:

@@ -64,11 +64,13 @@ class ResultData:
 
     def as_dict(self) -> dict[str, Any]:
         "Every figure and status under a flat key, such as `speed_cpu_p50_ms`."
-        return {
-            flat_key(metric, device, name): value
-            for metric, device, record in self.records()
-            for name, value in {**record.figures(), "status": record.status, **record._labels()}.items()
-        }
+        flat = {}
+        for metric, device, record in self.records():
+            values = {**record.figures(), "status": record.status, **record._labels()}
+            if record.lower_bounds:
+                values["lower_bounds"] = ", ".join(record.lower_bounds)
+            flat |= {flat_key(metric, device, name): value for name, value in values.items()}
+        return flat
 
     def _table(self) -> Entries:
         return {key: e for metric, device, r in self.records() for key, e in entries_of(r, metric, device).items()}

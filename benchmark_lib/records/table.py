@@ -27,9 +27,14 @@ class Entry:
     device: str | None = None
 
     @property
+    def is_lower_bound(self) -> bool:
+        "Whether the value leaves something out."
+        return self.record._is_lower_bound(self.name)
+
+    @property
     def exact(self) -> float:
         "The value, or NaN if it is only a lower bound."
-        return nan if self.record._is_lower_bound() else self.value
+        return nan if self.is_lower_bound else self.value
 
     @property
     def cost(self) -> float:

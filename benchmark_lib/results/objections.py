@@ -17,6 +17,7 @@ from ..base.units import format_in
 from ..records.decision import Wishes
 from ..records.groups import ComparisonData
 from ..records.judgements import UNUSED_BACKEND, Agreement, ScoreRecord
+from ..records.limits import Violation, violations
 from ..records.table import ABSENT, Entry
 
 # %% ../../nbs/results/09_objections.ipynb #ae575716
@@ -37,25 +38,30 @@ def label_of(entry: Entry) -> str:
 
 def value_of(entry: Entry) -> str:
     "Its value, with its unit."
-    return format_in(entry.figure.unit, entry.value) + entry.record._mark()
+    text = format_in(entry.figure.unit, entry.value) + entry.record._mark()
+    return f"at least {text}" if entry.is_lower_bound else text
 
 
-def _on_figure(key: str, entry: Entry, limit: float | None) -> Iterator[Objection]:
+def _on_figure(violation: Violation) -> Objection:
+    entry = violation.entry
+    label = label_of(entry)
     if entry is ABSENT:
-        yield Objection("unchecked", f"It has no figure for {key}. Measure it with that metric and device.", _FAR)
-    elif entry.record._is_lower_bound() and not (limit is not None and entry.value > limit):
-        why = f"Its {label_of(entry)} figure is only a lower bound. Count the other ops with `register_macs`."
-        yield Objection("unchecked", why, 1)
-    elif math.isnan(entry.value):
+        why = f"It has no figure for {violation.key}. Measure it with that metric and device."
+        return Objection("unchecked", why, _FAR)
+    if violation.kind == "missing":
         why = entry.record.reason or "It does not apply to this run."
-        yield Objection("unchecked", f"Its {label_of(entry)} is not known. {why}", _FAR)
-    elif limit is not None and not entry.is_within(limit):
-        verb = "are" if re.fullmatch(r"\w+s", entry.figure.label) else "is"
-        side = "under your floor" if entry.figure.better == "higher" else "over your limit"
-        why = f"Its {label_of(entry)} {verb} {value_of(entry)}, {side} of {format_in(entry.figure.unit, limit)}."
-        yield Objection("limit", why, abs(entry.value - limit) / (abs(limit) or 1))
-    elif shortfall := entry.record._shortfall(entry.name):
-        yield Objection("calls", f"Its {label_of(entry)} is from too few calls. {shortfall}")
+        return Objection("unchecked", f"Its {label} is not known. {why}", _FAR)
+    if violation.kind == "bound":
+        return Objection("unchecked", " ".join([f"Its {label} figure is only a lower bound.", *entry.record.notes]), 1)
+    if violation.kind == "partial":
+        return Objection("unchecked", str(violation), 1)
+    if violation.kind == "rough":
+        return Objection("calls", f"Its {label} is from too few calls. {entry.record._shortfall(entry.name)}")
+    limit = violation.limit or 0
+    verb = "are" if re.fullmatch(r"\w+s", entry.figure.label) else "is"
+    side = "under your floor" if entry.figure.better == "higher" else "over your limit"
+    why = f"Its {label} {verb} {value_of(entry)}, {side} of {format_in(entry.figure.unit, limit)}."
+    return Objection("limit", why, abs(entry.value - limit) / (abs(limit) or 1))
 
 
 _FAR = 1e6
@@ -120,9 +126,7 @@ def objections(found: ComparisonData, name: str, wishes: Wishes, device: str) ->
     lost = [record for record in records if record.status not in ("ok", "skipped")]
     if lost and (len(lost) == len(records) or any(record.status == "crashed" for record in lost)):
         return [Objection("failed", f"It did not run ({lost[0].status.replace('_', ' ')}). {lost[0].reason}", math.inf)]
-    against = list[Objection]()
-    for key, limit in ({wishes.by: None} | wishes.limits).items():
-        against += _on_figure(key, table.get(key, ABSENT), limit)
+    against = [_on_figure(violation) for violation in violations(table, {wishes.by: None, **wishes.limits})]
     if name != found.baseline and wishes.max_drop is not None:
         scores = (found.scores.get(one, ScoreRecord()) for one in (name, found.baseline))
         against += _on_drop(next(scores), next(scores), found.agreement.get(name, Agreement()), wishes.max_drop)

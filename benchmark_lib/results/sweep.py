@@ -8,12 +8,13 @@ __all__ = ['Sweep']
 # %% ../../nbs/results/03_sweep.ipynb #7f356f61
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import isnan
 from typing import TYPE_CHECKING, Any
 
 from ..base.report import Report
 from ..files.format import encode_result
+from ..records.decision import checked_limits
 from ..records.groups import axes_of
+from ..records.limits import Violation, violations
 from ..records.result import by_coverage
 from ..records.table import column
 from .exportable import Exportable, frame_of
@@ -54,16 +55,27 @@ class Sweep(Exportable):
         key: str | None = None,  # a flat key; by default the throughput on the device where most points ran
         limits: Mapping[str, float] | None = None,  # the worst value allowed under other keys
     ) -> BenchmarkResult:
-        "The best result among those within `limits`. A NaN is never the best, nor within a limit."
-        key, tables = key or self._usual_keys("samples_per_s")[0], [result._table() for result in self.results]
-        costs = {index: entry.cost for index, entry in enumerate(column(key, tables)) if not isnan(entry.cost)}
-        barred = {index for index, table in enumerate(tables) if any(e.record._flaw() for e in table.values())}
-        for other, limit in (limits or {}).items():
-            barred |= {index for index, entry in enumerate(column(other, tables)) if not entry.is_within(limit)}
-        if not (allowed := [index for index in costs if index not in barred]):
+        "The best result among those that are shown to be within `limits`."
+        key = key or self._usual_keys("samples_per_s")[0]
+        required: dict[str, float | None] = {key: None, **checked_limits(limits)}
+        tables = [result._table() for result in self.results]
+        for name in required:
+            column(name, tables)  # which refuses an unknown key
+        costs: dict[int, float] = {}
+        unproven: list[Violation] = []
+        for index, table in enumerate(tables):
+            if any(entry.record._flaw() for entry in table.values()):
+                continue
+            found = violations(table, required)
+            if not found:
+                costs[index] = table[key].cost
+            elif all(violation.kind != "exceeded" for violation in found):
+                unproven += found
+        if not costs:
             within = f" within {dict(limits)}" if limits else ""
-            raise ValueError(f"No point has right outputs and a figure for {key!r}{within}.")
-        return self.results[min(allowed, key=costs.__getitem__)]
+            why = f" {unproven[0]}" if unproven else ""
+            raise ValueError(f"No point has right outputs and a figure for {key!r}{within}.{why}")
+        return self.results[min(costs, key=costs.__getitem__)]
 
     def plot(
         self,

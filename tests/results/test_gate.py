@@ -1,3 +1,4 @@
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,37 @@ def baseline():
 
 def with_speed(result, **changes):
     return replace(result, speed=result.speed | {"cpu": replace(result.speed["cpu"], **changes)})
+
+
+def outcome(*arguments, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            bl.check(*arguments, **options)
+        except AssertionError as error:
+            return "inconclusive" if isinstance(error, bl.InconclusiveError) else "breach"
+    return "pass"
+
+
+def test_a_baseline_from_other_hardware_or_inputs_is_no_evidence(baseline):
+    moved = replace(baseline, environment=baseline.environment | {"cpu": "Z80"})
+    assert outcome(moved, baseline=baseline) == "inconclusive"
+    assert outcome(replace(moved, speed={}), baseline=baseline) == "pass"
+    assert outcome(replace(baseline, setup=baseline.setup | {"inputs": "float32[1]"}), baseline=baseline) == "inconclusive"
+
+
+def test_a_bound_can_break_a_limit_and_never_keep_one(baseline):
+    bounded = replace(baseline, size=replace(baseline.size, lower_bounds=("num_params",)))
+    assert [outcome(bounded, {"size_num_params": most}) for most in (339, 10**9)] == ["breach", "inconclusive"]
+    assert outcome(bounded, {"size_weight_bytes": 10**9}) == "pass"
+    assert "≥ 340" in repr(bounded) and bounded.as_dict()["size_lower_bounds"] == "num_params"
+
+
+def test_the_best_point_needs_the_same_evidence_as_a_check(baseline):
+    brief, long = with_speed(baseline, calls=20, samples_per_s=999.0), with_speed(baseline, calls=300)
+    assert bl.Sweep(results=[brief, long]).best(limits={"speed_cpu_p99_ms": 20}) is long
+    with pytest.raises(ValueError, match="steps=299"):
+        bl.Sweep(results=[brief]).best(limits={"speed_cpu_p99_ms": 20})
 
 
 def test_every_breach_is_listed(baseline):
@@ -56,8 +88,8 @@ def test_a_device_that_has_gone_is_a_breach(baseline):
 
 
 def test_it_says_when_the_conditions_differ(baseline):
-    moved = replace(baseline, environment=baseline.environment | {"cpu": "Z80", "host": "another"})
-    with pytest.warns(bl.BenchmarkWarning, match="cpu was .* and is 'Z80'.$"):
+    moved = replace(baseline, environment=baseline.environment | {"torch": "9.0", "host": "another"})
+    with pytest.warns(bl.BenchmarkWarning, match="torch was .* and is '9.0'.$"):
         bl.check(moved, baseline=baseline)
     with pytest.raises(AssertionError, match="other conditions"):
         bl.check(with_speed(moved, p50_ms=99.0), baseline=baseline)
@@ -108,10 +140,12 @@ def test_a_percentile_needs_enough_calls_to_pass_a_limit(baseline):
         bl.check(with_speed(baseline, calls=100), {"speed_cpu_p99_ms": 20})
 
 
-def test_a_far_worse_tail_is_a_breach_or_with_few_calls_a_warning(baseline):
+def test_a_far_worse_tail_is_a_breach_or_with_few_calls_inconclusive(baseline):
     with pytest.raises(AssertionError, match="p99_ms rose from 12 to 120"):
         bl.check(with_speed(baseline, p99_ms=120.0, calls=2000), baseline=with_speed(baseline, calls=2000))
     with pytest.warns(bl.BenchmarkWarning, match="p99_ms rose.*may be chance"):
+        bl.check(with_speed(baseline, p99_ms=48.0, calls=20), baseline=baseline)
+    with pytest.raises(bl.InconclusiveError, match="p99_ms rose.*may be chance"):
         bl.check(with_speed(baseline, p99_ms=120.0, calls=20), baseline=baseline)
 
 
@@ -130,7 +164,7 @@ def test_a_machine_that_was_far_slower_excuses_nothing_in_silence(baseline):
     old, new = (
         with_speed(baseline, p50_ms=ms, yardstick_ms=stick, samples_ms=(1, 2, 3, 4)) for ms, stick in ((10, 1), (20, 9))
     )
-    with pytest.warns(bl.BenchmarkWarning, match="cannot be judged: the machine itself was 9.0x slower"):
+    with pytest.raises(bl.InconclusiveError, match="cannot be judged: the machine itself was 9.0x slower"):
         bl.check(new, baseline=old)
 
 
@@ -141,12 +175,13 @@ def test_wrong_outputs_neither_pass_nor_win(baseline):
     assert bl.Sweep(results=[wrong, baseline]).best() is baseline
 
 
-def test_a_timing_from_a_busy_machine_is_not_judged_but_its_exact_figures_are(baseline):
-    busy = with_speed(baseline, p50_ms=30.0, notes=(f"{BUSY}.",))
-    with pytest.warns(bl.BenchmarkWarning, match="cannot be judged.*compare_revisions"):
-        bl.check(busy, baseline=baseline)
-        with pytest.raises(AssertionError, match="1 breach"):
-            bl.check(replace(busy, size=replace(busy.size, num_params=341)), baseline=baseline)
+def test_a_busy_machine_excuses_no_slowdown(baseline):
+    def busy(p50_ms):
+        return with_speed(baseline, p50_ms=p50_ms, notes=(f"{BUSY}.",))
+
+    assert [outcome(busy(ms), baseline=baseline) for ms in (11, 30, 500)] == ["pass", "inconclusive", "breach"]
+    assert [outcome(baseline, baseline=busy(ms)) for ms in (30, 1)] == ["inconclusive", "breach"]
+    assert outcome(replace(busy(30), size=replace(baseline.size, num_params=341)), baseline=baseline) == "breach"
 
 
 def test_a_comparison_is_judged_by_its_verdict_its_outputs_and_its_exact_figures(baseline):
@@ -161,7 +196,10 @@ def test_a_comparison_is_judged_by_its_verdict_its_outputs_and_its_exact_figures
     check()
     check((1.2, 1.4), "faster", size=replace(base.size, num_params=1))
     with pytest.warns(bl.BenchmarkWarning, match="inconclusive"):
-        check((0.9, 1.0), "inconclusive")
+        check((0.95, 1.0), "inconclusive")
+    for ends in [(0.02, 1.0), (0.9, 1.0), (float("nan"),) * 2]:
+        with pytest.raises(bl.InconclusiveError):
+            check(ends, "inconclusive")
     for changes, says in [
         ({"ends": (0.7, 0.9), "verdict": "slower"}, r"slower on cpu: its latency changed by \+25.0%"),
         ({"agrees": False}, "outputs disagree"),
