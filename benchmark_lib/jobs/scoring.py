@@ -8,21 +8,24 @@ __all__ = ['Score']
 # %% ../../nbs/jobs/08_scoring.ipynb #b7580c06
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import wraps
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, wrap_torch_function
 
 from ..backends.base import Eager
+from ..backends.cuda_graph import ensure_may_prepare
 from ..base.errors import BenchmarkError, OtherInputsError
+from ..devices.device import available_devices
 from .session import Session, model_for_backend
 from .tasks import Task
 from ..model.inputs import Inputs, form_of, map_inputs, map_tensors, tensors_in
-from ..model.private.names import hookless_twin
+from ..model.private.names import hookless_twin, write_count
 from ..model.private.reducers import dynamo_context
 from ..model.private.torchscript import is_script
 from ..profilers.step import Step, survey
@@ -42,6 +45,7 @@ class _Shipped:
         self.forwards = [ready or self._prepared(self.known)]
 
     def _prepared(self, samples: list[Inputs]) -> Forward:
+        ensure_may_prepare(self.backend, self.step.owns_process)
         with self.step.work.autocast(cache_enabled=False):
             return self.backend.prepare(model_for_backend(self.step), samples, self.step.device)
 
@@ -66,7 +70,34 @@ def _moving(call: Forward, device: torch.device) -> Forward:
         output = call(*sample.args, **sample.kwargs)
         return output if origin == device else map_tensors(lambda tensor: tensor.to(origin), output)
 
-    return moved
+    # As one torch function, it runs outside `_AcrossDevices`, which would bar fused paths and upset a compiler.
+    return cast(Forward, wrap_torch_function(lambda *args, **kwargs: (None,))(moved))
+
+# %% ../../nbs/jobs/08_scoring.ipynb #72afe7b3
+class _AcrossDevices(TorchFunctionMode):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        try:
+            return function(*args, **(kwargs or {}))
+        except RuntimeError:
+            given = tensors_in((args, kwargs))
+            strays = [tensor for tensor in given if tensor.device != self.device]
+            if len(strays) in (0, len(given)):
+                raise
+        with torch.inference_mode(False), torch.no_grad():  # or the copies would not count their writes
+            copies = {id(stray): stray.to(self.device) for stray in strays}
+        writes = {key: write_count(copy) for key, copy in copies.items()}
+        args, kwargs = map_tensors(lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
+        output = function(*args, **(kwargs or {}))
+        for stray in strays:
+            if write_count(copies[id(stray)]) != writes[id(stray)]:
+                stray.copy_(copies[id(stray)])
+        return map_tensors(lambda tensor: tensor.to(strays[0].device), output)
 
 # %% ../../nbs/jobs/08_scoring.ipynb #692b7f0b
 class _Proxy:
@@ -118,13 +149,15 @@ class Score(Task):
 
     def run(self, sessions: Sequence[Session]) -> Record:
         session, setup = sessions[0], sessions[0].subject.options.setup
-        is_moved = session.device is not None and session.device.torch_device != session.subject.home().torch_device
         with session.placed() as step:
             setup.backend.ensure_supported(step.device, setup.workload, setup.precision)
+            may_differ = step.work.place.is_accelerator or len(available_devices()) > 1
             ready = getattr(session.stages.get("warm"), "prepared", None)  # by an earlier task of this job
-            shipped = _Shipped(step, ready) if is_moved or type(setup.backend) is not Eager else None
-            with step.work.autocast():
-                record = _record_of(self.function(_stand_in(step, shipped) if shipped else step.model))
+            shipped = _Shipped(step, ready) if may_differ or type(setup.backend) is not Eager else None
+            model = _stand_in(step, shipped) if shipped else step.model
+            with step.work.autocast(), _AcrossDevices(step.device) if may_differ else nullcontext():
+                given = self.function(model)
+                record = _record_of(given)
         if shipped and not shipped.calls and type(setup.backend) is not Eager:
             return replace(record, notes=(UNUSED_BACKEND,))
         return record

@@ -9,23 +9,27 @@ __all__ = ['rehearsing', 'verify']
 from collections.abc import Callable
 from dataclasses import replace
 
+from ..devices.tf32 import float32_rounding
+from .events import is_out_of_memory
 from ..model.inputs import Inputs, map_inputs
 from ..model.outputs import agreement_of, outputs_of
-from ..profilers.step import Step, survey
+from ..profilers.step import Step, resident_tensors, survey
 from ..records.judgements import Agreement
 
 # %% ../../nbs/jobs/03_verification.ipynb #08b6e73c
+_UNCHECKED = "The output was not checked against eager."
+
+
 def rehearsing(step: Step, precision: str | None) -> Step:
     "`step` at `precision`, for calls that are only looked at."
     return replace(step, work=replace(step.work, precision=precision, is_rehearsal=True))
 
 
 def _against_eager(step: Step, other: Step, sample: Callable[[], Inputs | None] = lambda: None) -> Agreement:
-    reference = outputs_of(rehearsing(step.eager(), None).call(sample()))
-    found = outputs_of(
-        other.call(sample()), other.work.precision or (step.options.setup.backend.rounds_to if other.prepared else None)
-    )
-    return agreement_of(reference, found, step.options.setup.rtol, step.options.setup.atol)
+    setup = step.options.setup
+    reference = outputs_of(rehearsing(step.eager(), None).call(sample()), float32_rounding(step.work.place))
+    lowered = other.work.precision or (setup.backend.rounds_to if other.prepared else None)
+    return agreement_of(reference, outputs_of(other.call(sample()), lowered), setup.rtol, setup.atol)
 
 
 def _worst_agreement(step: Step) -> Agreement:
@@ -39,22 +43,35 @@ def _worst_agreement(step: Step) -> Agreement:
     return _against_eager(step, fast, another) if agreement.agrees and step.options.setup.backend.replays else agreement
 
 
-def verify(whole: Step) -> tuple[bool | None, list[str]]:
+def _verdict(whole: Step) -> tuple[bool | None, list[str]]:
+    for step in survey(whole, limit_s=0):  # a backend may be right for one shape and wrong for the next
+        agreement = _worst_agreement(step)
+        if not agreement.agrees:
+            break
+    else:
+        return True, []
+    itself = _against_eager(step, rehearsing(step.eager(), None))
+    if not itself.agrees:
+        return None, [f"{_UNCHECKED} {itself.reason or 'It varies by itself.'}"]
+    detail = agreement.reason or f"The largest error is {agreement.max_abs_error:.3g}."
+    if len(whole.feeds) > 1:
+        detail += f" That is on sample {step.feed.index}."
+    if agreement.status == "ok" and (lowered := step.options.setup.backend.rounds_to):
+        return None, [f"Rounding to {lowered} changes the output. {detail} Judge it by a `score`."]
+    return False, [f"The output does not match eager at full precision. {detail}"]
+
+# %% ../../nbs/jobs/03_verification.ipynb #2d70811d
+def verify(step: Step) -> tuple[bool | None, list[str]]:
     "Whether a step matches eager at full precision, if that can be told, with a note unless it does."
     try:
-        for step in survey(whole, limit_s=0):  # a backend may be right for one shape and wrong for the next
-            if not (agreement := _worst_agreement(step)).agrees:
-                break
-        itself = agreement if agreement.agrees else _against_eager(step, rehearsing(step.eager(), None))
-    except RuntimeError as error:
+        return _verdict(step)
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            for tensor in resident_tensors(step):
+                if tensor.is_leaf and step.work.trains:
+                    tensor.grad = None  # a backward pass that stopped halfway has left some
+            return None, [f"{_UNCHECKED} Eager at full precision does not fit in memory. Check a smaller batch."]
         if not step.work.precision:
             raise
         # Such as a half-precision model with float inputs, which runs under autocast alone.
-        itself = agreement = Agreement(status="failed", reason=f"Without autocast it raises: {error}")
-    if not itself.agrees:
-        return None, [f"The output was not checked against eager. {itself.reason or 'It varies by itself.'}"]
-    detail = agreement.reason or f"The largest error is {agreement.max_abs_error:.3g}."
-    detail += f" That is on sample {step.feed.index}." * (len(whole.feeds) > 1)
-    if not agreement.agrees and agreement.status == "ok" and (lowered := step.options.setup.backend.rounds_to):
-        return None, [f"Rounding to {lowered} changes the output. {detail} Judge it by a `score`."]
-    return agreement.agrees, [f"The output does not match eager at full precision. {detail}"] * (not agreement.agrees)
+        return None, [f"{_UNCHECKED} Without autocast it raises: {error}"]

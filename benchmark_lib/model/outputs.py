@@ -19,65 +19,113 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from benchmark_lib.model.digests import (
+    NUMBERS_PER_BLOCK,
+    PIECE_ELEMENTS,
+    Array,
+    Digest,
+    block_errors,
+    digest_of,
+    pieces_of,
+)
 from .inputs import tensors_in
 from .reach import reachable_tensors
 from ..records.judgements import NOTHING_TO_COMPARE, Agreement
 from ..records.record import Record
 
 # %% ../../nbs/model/04_outputs.ipynb #5a2e63ac
-def _array(tensor: Tensor) -> NDArray[Any]:
+DEFAULT_RTOL = {None: 1e-3, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 5e-2}
+_PRECISION_OF = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_ROOM_ELEMENTS = 2**26  # for all of one model's samples; 256 MiB in float32
+
+
+def _dense(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
-    tensor = torch.nested.to_padded_tensor(tensor, 0) if tensor.is_nested else tensor
-    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16
-    return (tensor.float() if is_narrow else tensor).to("cpu", copy=True).resolve_conj().numpy()
+    if tensor.is_nested:
+        tensor = torch.nested.to_padded_tensor(tensor, 0)
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
 
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, NDArray[Any]]]:
+def _copy_on_host(array: Array) -> NDArray[Any]:
+    if not isinstance(array, Tensor):
+        return np.array(array)
+    copy = array.to("cpu", copy=True)
+    if copy.is_floating_point() and copy.element_size() < 4:  # NumPy has no bfloat16
+        copy = copy.float()
+    return copy.resolve_conj().numpy()
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Array | str]]:
     if isinstance(value, Tensor):
-        yield path, _array(value)
-    elif isinstance(value, Number | np.bool_ | str) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
-        yield path, np.array(value)
+        yield path, _dense(value)
+    elif isinstance(value, str):
+        yield path, value
+    elif isinstance(value, Number | np.bool_) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
+        yield path, np.asarray(value)
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(item, f"{path}/{key}")
     else:  # a dataclass or a cache, whose other attributes are not answers
         yield from _leaves(reachable_tensors(value) or (), path)
 
-
+# %% ../../nbs/model/04_outputs.ipynb #187ebe3d
 @dataclass(frozen=True, kw_only=True)
 class Outputs(Record):
     "What a model answered."
 
-    arrays: dict[str, NDArray[Any]] = field(default_factory=dict, repr=False)
+    arrays: dict[str, NDArray[Any] | Digest] = field(default_factory=dict, repr=False)
     texts: tuple[str, ...] = ()
     precision: str | None = None  # the lowest that went into them
     each: "tuple[Outputs, ...]" = ()  # in place of those, for each of many samples
     shapes: tuple[str, ...] = ()  # of those samples
 
 
-def outputs_of(output: object, precision: str | None = None) -> Outputs:
-    "`output` as arrays on the host."
-    dtypes = {tensor.dtype for tensor in reachable_tensors(output)}
-    narrow = "bf16" if torch.bfloat16 in dtypes else "fp16" if torch.float16 in dtypes else None
+def _within(room_elements: int, arrays: dict[str, Array]) -> dict[str, NDArray[Any] | Digest]:
+    total = sum(math.prod(array.shape) for array in arrays.values())
+    kept: dict[str, NDArray[Any] | Digest] = {}
+    for path, array in arrays.items():
+        if total <= room_elements or math.prod(array.shape) <= max(room_elements / len(arrays), NUMBERS_PER_BLOCK):
+            kept[path] = _copy_on_host(array)
+        else:
+            kept[path] = digest_of(array, math.ceil(NUMBERS_PER_BLOCK * total / room_elements))
+    return kept
+
+
+def outputs_of(
+    output: object,
+    precision: str | None = None,  # the lowest that went into it, where its dtypes may not show that
+    samples: int = 1,  # how many such outputs must share the room
+) -> Outputs:
+    "`output` as plain data on the host."
     leaves = dict(_leaves(output, ""))
-    texts = tuple(str(leaves.pop(path)) for path in sorted(leaves) if leaves[path].dtype.kind == "U")
-    return Outputs(arrays=leaves, texts=texts, precision=precision or narrow)
+    texts = tuple(str(leaves[path]) for path in sorted(leaves) if isinstance(leaves[path], str))
+    arrays = {path: leaf for path, leaf in leaves.items() if not isinstance(leaf, str)}
+    precisions = [precision, *(_PRECISION_OF.get(tensor.dtype) for tensor in reachable_tensors(output))]
+    return Outputs(
+        arrays=_within(max(_ROOM_ELEMENTS // samples, 1), arrays),
+        texts=texts,
+        precision=max(precisions, key=DEFAULT_RTOL.__getitem__),
+    )
+
+
+def thinned(outputs: Outputs, room_bytes: int) -> Outputs:
+    "`outputs`, which are within their room already."
+    return outputs
 
 # %% ../../nbs/model/04_outputs.ipynb #79d21111
-DEFAULT_RTOL = {None: 1e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 5e-2}
-_LEAST_ATOL, _NO_OUTPUT = 1e-5, "There is no output to compare."
-_MASKED = 1e4  # a value this large that both have, as in masked logits, is no error and sets no scale
+_NO_OUTPUT = "There is no output to compare."
+_Kept = NDArray[Any] | Digest
 
 
-def _pairs(baseline: Outputs, other: Outputs) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+def _pairs(baseline: Outputs, other: Outputs) -> list[tuple[_Kept, _Kept]]:
     "By path where the two have the same paths, and otherwise by position."
-    others = (
-        [other.arrays[path] for path in baseline.arrays]
-        if baseline.arrays.keys() == other.arrays.keys()
-        else other.arrays.values()
-    )
-    return list(zip(baseline.arrays.values(), others, strict=True))
+    if baseline.arrays.keys() == other.arrays.keys():
+        return [(expected, other.arrays[path]) for path, expected in baseline.arrays.items()]
+    return list(zip(baseline.arrays.values(), other.arrays.values(), strict=True))
+
+
+def _elements(kept: _Kept) -> NDArray[Any]:
+    return kept.picks if isinstance(kept, Digest) else kept
 
 
 def _obstacle(baseline: Outputs, other: Outputs) -> str:
@@ -88,38 +136,97 @@ def _obstacle(baseline: Outputs, other: Outputs) -> str:
     for expected, found in _pairs(baseline, other):
         if expected.shape != found.shape:
             return f"An output has the shape {list(found.shape)} where the baseline's has {list(expected.shape)}."
-    has_content = baseline.texts or any(array.size for array in baseline.arrays.values())
+    has_content = baseline.texts or any(_elements(kept).size for kept in baseline.arrays.values())
     return "" if has_content else NOTHING_TO_COMPARE
 
 
-def _argmax_match(expected: NDArray[Any], found: NDArray[Any]) -> float:
-    if expected.dtype.kind in "biu":
-        return float(np.mean(expected == found))
+def _argmax_match(expected: _Kept, found: _Kept) -> float:
+    if _elements(expected).dtype.kind in "biu":
+        return float(np.mean(_elements(expected) == _elements(found)))
+    if isinstance(expected, Digest) and isinstance(found, Digest):
+        if not expected.argmax.size or not found.argmax.size:
+            return nan
+        return float(np.mean((expected.argmax == found.argmax) & (found.argmax >= 0)))
+    expected, found = _elements(expected), _elements(found)
     if not expected.ndim or expected.shape[-1] < 2:
         return nan
     return float(np.mean((expected.argmax(-1) == found.argmax(-1)) & ~np.isnan(found).any(-1)))
 
 
-def _scale(values: NDArray[Any]) -> float:
-    sizes = np.abs(values[values != 0])
-    return float(min(sizes.max(), 10 * np.median(sizes))) if sizes.size else 0.0
+def _predictions(outputs: Outputs) -> int:
+    for kept in outputs.arrays.values():
+        if elements := math.prod(kept.shape):
+            is_label = _elements(kept).dtype.kind in "biu" or not kept.shape
+            return elements if is_label else elements // kept.shape[-1]
+    return 0
 
 # %% ../../nbs/model/04_outputs.ipynb #e33a9ab5
-def thinned(outputs: Outputs, room_bytes: int) -> Outputs:
-    "`outputs`, with evenly spaced rows of each array, if the whole would not fit. It goes by the shapes alone."
-    stride = -(-4 * sum(array.size for array in outputs.arrays.values()) // max(room_bytes, 1))
-    if stride <= 1:
-        return outputs
-    rows = {
-        path: a.reshape(-1, a.shape[-1])[::stride].copy() if a.ndim > 1 and a.size else a
-        for path, a in outputs.arrays.items()
-    }
-    return replace(outputs, arrays=rows, notes=("The outputs are large, so some rows of each were compared.",))
+_LEAST_ATOL = 1e-5
+_MASKED = 1e4  # a value this large that both have, as in masked logits, is no error and sets no scale
 
 
-def _predictions(outputs: Outputs) -> int:
-    first = next((array for array in outputs.arrays.values() if array.size), np.zeros(0, int))
-    return first.size if first.dtype.kind in "biu" or not first.ndim else first.size // first.shape[-1]
+def _unmasked(expected: NDArray[Any], found: NDArray[Any]) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    wide = np.result_type(expected, found, np.float64)
+    for ours, theirs in zip(pieces_of(expected), pieces_of(found), strict=True):
+        a = ours.astype(wide)
+        counts = (np.abs(a) < _MASKED) | (ours != theirs)
+        yield a[counts], theirs.astype(wide)[counts]
+
+
+def _scale(expected: NDArray[Any], found: NDArray[Any]) -> float:
+    stride = math.ceil(expected.size / PIECE_ELEMENTS)  # a median needs no more than a piece
+    largest = 0.0
+    some = []
+    for a, _ in _unmasked(expected, found):
+        sizes = np.abs(a[a != 0])
+        largest = max(largest, float(sizes.max(initial=0)))
+        some.append(sizes[::stride].copy())
+    return min(largest, 10 * float(np.median(np.concatenate(some)))) if largest else 0.0
+
+
+@dataclass
+class _Errors:
+    "What the arrays that have been compared so far add up to."
+
+    rtol: float
+    atol: float | None
+    least_atol: float
+    are_small: bool = True
+    largest: float = 0.0
+    products: NDArray[np.float64] = field(default_factory=lambda: np.zeros(4))  # of error and error, aa, bb and ab
+
+    def add(self, expected: _Kept, found: _Kept) -> None:
+        ours, theirs = _elements(expected), _elements(found)
+        rtol, atol = self.rtol, self.atol
+        if ours.dtype.kind in "biu":
+            rtol = atol = 0.0
+        elif atol is None:
+            atol = max(rtol * _scale(ours, theirs), self.least_atol)
+        weight = math.prod(expected.shape) / ours.size  # an element of a digest stands for its block
+        for a, b in _unmasked(ours, theirs):
+            error = self._judge(np.abs(a - b), atol + rtol * np.abs(a))
+            self.products += [weight * np.vdot(x, y).real for x, y in ((error, error), (a, a), (b, b), (a, b))]
+        if isinstance(expected, Digest) and isinstance(found, Digest):
+            for error, size in block_errors(expected, found):
+                self._judge(error, atol + rtol * size)
+
+    def _judge(self, error: NDArray[Any], allowed: NDArray[Any]) -> NDArray[Any]:
+        error = np.nan_to_num(error, nan=inf, posinf=inf)
+        self.are_small &= bool(np.all(np.isfinite(error) & (error <= allowed)))
+        self.largest = max(self.largest, float(error.max(initial=0)))
+        return error
+
+    def relative_and_cosine(self) -> tuple[float, float]:
+        if not self.products[0]:
+            return 0.0, 1.0
+        error_norm, norm_a, norm_b = np.sqrt(self.products[:3])
+        return float(error_norm / norm_a), float(self.products[3] / (norm_a * norm_b))
+
+# %% ../../nbs/model/04_outputs.ipynb #cd7b58d7
+_DIGESTED = (
+    "The outputs are large, so they were compared in blocks, which cover every element. The relative error and the "
+    "cosine are estimated from one element of each."
+)
 
 
 def _agreement_over(baseline: Outputs, other: Outputs, judge: Callable[[Outputs, Outputs], Agreement]) -> Agreement:
@@ -136,19 +243,22 @@ def _agreement_over(baseline: Outputs, other: Outputs, judge: Callable[[Outputs,
     matches = [
         (one.argmax_match, _predictions(own)) for one, own in zip(found, ours, strict=True) if one.argmax_match >= 0
     ]
-    differing, shape = sum(not one.agrees for one in found), (baseline.shapes or other.shapes)[worst]
-    note = f"The outputs differ on {differing:,} of {len(found):,} samples. The worst is sample {worst} ({shape})."
+    notes = []
+    if differing := sum(not one.agrees for one in found):
+        shape = (baseline.shapes or other.shapes)[worst]
+        notes.append(
+            f"The outputs differ on {differing:,} of {len(found):,} samples. The worst is sample {worst} ({shape})."
+        )
+    if len(found) == 1:
+        notes += found[0].notes
+    elif any(_DIGESTED in one.notes for one in found):
+        notes.append(_DIGESTED)
+    predictions = sum(count for _, count in matches)
     return replace(
         found[worst],
-        notes=(
-            *[note] * bool(differing),
-            *{note for one in ours for note in one.notes},
-            *found[0].notes * (len(found) == 1),
-        ),
+        notes=tuple(notes),
         max_abs_error=max(one.max_abs_error for one in found),
-        argmax_match=sum(share * count for share, count in matches) / sum(count for _, count in matches)
-        if matches
-        else nan,
+        argmax_match=sum(share * count for share, count in matches) / predictions if matches else nan,
         worst_sample=worst,
     )
 
@@ -159,34 +269,29 @@ def agreement_of(baseline: Outputs, other: Outputs, rtol: float | None = None, a
         return _agreement_over(baseline, other, partial(agreement_of, rtol=rtol, atol=atol))
     if obstacle := _obstacle(baseline, other):
         return Agreement(status="unavailable", reason=obstacle)
-    rtol = max(DEFAULT_RTOL[side.precision] for side in (baseline, other)) if rtol is None else rtol
-    pairs = [pair for pair in _pairs(baseline, other) if pair[0].size]
+    pairs = [(expected, found) for expected, found in _pairs(baseline, other) if _elements(expected).size]
     if not pairs:
         return Agreement(agrees=baseline.texts == other.texts)
-    agrees, largest, sums = baseline.texts == other.texts, 0.0, np.zeros(4)
-    least_atol = _LEAST_ATOL * min(1.0, max(float(np.abs(expected).max()) for expected, _ in pairs))
-    for expected, found in pairs:
-        wide = np.result_type(expected, found, np.float64)
-        a, b = expected.astype(wide), found.astype(wide)
-        kept = ~((np.abs(a) >= _MASKED) & (expected == found))
-        a, b = a[kept], b[kept]
-        with np.errstate(all="ignore"):
-            error = np.nan_to_num(np.abs(a - b), nan=inf, posinf=inf)
-            slack = (max(rtol * _scale(a), least_atol) if atol is None else atol) + rtol * np.abs(a)
-            agrees &= bool(np.all(np.isfinite(error) & (error <= (0 if expected.dtype.kind in "biu" else slack))))
-            largest = max(largest, float(error.max(initial=0)))
-            sums += [np.vdot(x, y).real for x, y in ((error, error), (a, a), (b, b), (a, b))]
-    error_norm, norm_a, norm_b = np.sqrt(sums[:3])
+    if rtol is None:
+        rtol = max(DEFAULT_RTOL[baseline.precision], DEFAULT_RTOL[other.precision])
+    largest = max(float(np.abs(piece).max()) for expected, _ in pairs for piece in pieces_of(_elements(expected)))
+    errors = _Errors(rtol, atol, least_atol=_LEAST_ATOL * min(1.0, largest))
     with np.errstate(all="ignore"):
-        relative, cosine = (error_norm / norm_a, sums[3] / (norm_a * norm_b)) if largest else (0.0, 1.0)
-    first, argmax_match = pairs[0][0], _argmax_match(*pairs[0])
-    is_single = not np.isnan(argmax_match) and first.size == (1 if first.dtype.kind in "biu" else first.shape[-1])
+        for expected, found in pairs:
+            errors.add(expected, found)
+        relative_error, cosine = errors.relative_and_cosine()
+    argmax_match = _argmax_match(*pairs[0])
+    notes = []
+    if not math.isnan(argmax_match) and _predictions(baseline) == 1:
+        notes.append("The outputs were compared on one prediction. Pass a larger batch, or a `score`.")
+    if any(isinstance(expected, Digest) for expected, _ in pairs):
+        notes.append(_DIGESTED)
     return Agreement(
-        notes=("The outputs were compared on one prediction. Pass a larger batch, or a `score`.",) * is_single,
-        agrees=agrees,
-        max_abs_error=largest,
-        relative_error=float(relative),
-        cosine=float(cosine),
+        notes=tuple(notes),
+        agrees=errors.are_small and baseline.texts == other.texts,
+        max_abs_error=errors.largest,
+        relative_error=relative_error,
+        cosine=cosine,
         argmax_match=argmax_match,
     )
 

@@ -48,12 +48,16 @@ class Card:
         active = self.nvml.nvmlDeviceGetCurrentClocksEventReasons(self.handle)
         return [cause for cause, bit in causes.items() if active & bit]
 
-    def other_processes(self) -> int:
-        "How many processes compute on the card, besides this one and those that started it."
+    def other_processes(self, in_worker: bool = False) -> int:
+        "How many processes compute on the card, besides this one, those that started it and a worker's fellows."
         running = {process.pid for process in self.nvml.nvmlDeviceGetComputeRunningProcesses(self.handle)}
-        if os.getpid() not in running:  # in a container NVML gives the host's ids, and one of them is ours
-            return max(len(running) - 1, 0)
-        return len(running - {os.getpid(), *(parent.pid for parent in psutil.Process().parents())})
+        ours = {os.getpid()}
+        if in_worker:  # replicas and the other revision come from the same server, which starts nothing else
+            with suppress(psutil.Error):
+                ours |= {fellow.pid for fellow in psutil.Process(os.getppid()).children()}
+        if os.getpid() not in running:  # in a container NVML gives the host's ids, so ours can only be counted
+            return max(len(running) - len(ours), 0)
+        return len(running - ours - {parent.pid for parent in psutil.Process().parents()})
 
 
 @contextmanager
@@ -78,12 +82,12 @@ def open_card(device: Device) -> Iterator[Card]:
         raise BenchmarkError(reason, "unavailable") from error
 
 # %% ../../nbs/sensors/01_nvml.ipynb #9b3ea76f
-def card_doubts(device: Device) -> list[str]:
+def card_doubts(device: Device, in_worker: bool = False) -> list[str]:
     "Notes on anything that is slowing the card right now."
     notes = []
     with suppress(BenchmarkError), open_card(device) as card:
         with suppress(card.nvml.NVMLError):  # as under WSL, which lists no processes
-            if others := card.other_processes():
+            if others := card.other_processes(in_worker):
                 notes.append(f"{others} other process(es) hold this GPU, perhaps your own. Stop any that are busy.")
         if causes := card.throttle_causes():
             notes.append(f"The GPU was throttled by {' and '.join(causes)}. Lock its clocks for repeatable figures.")
