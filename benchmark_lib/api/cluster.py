@@ -12,7 +12,7 @@ import pickle
 import platform
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -72,6 +72,11 @@ def _hardware(parcel: bytes) -> dict[str, Any]:
         return plan.hardware()
 
 
+def _states(parcel: bytes, names: set[str]) -> dict[str, str]:
+    with _turn_on_this_host(parcel) as plan:
+        return plan.states(names)
+
+
 def _count_present(parcel: bytes) -> int:
     "How many of the plan's devices this worker has."
     return sum(device.is_present for device in pickle.loads(parcel)[0].devices)
@@ -105,10 +110,20 @@ class _Workers:
         alive = self.client.scheduler_info(n_workers=-1)["workers"]
         return any(self.restriction is None or address in self.restriction for address in alive)
 
+    def _ask_each(self, question: Callable[..., Any], *arguments: object) -> list[Any]:
+        asked = [
+            self.client.submit(question, self.parcel, *arguments, workers=[address], pure=False)
+            for address in self.suitable
+        ]
+        return [future.result(timeout=STALL_S) for future in asked]
+
     def hardware(self) -> list[dict[str, Any]]:
         "What each worker that may be used would measure on."
-        asked = [self.client.submit(_hardware, self.parcel, workers=[address], pure=False) for address in self.suitable]
-        return [future.result(timeout=STALL_S) for future in asked]
+        return self._ask_each(_hardware)
+
+    def states(self, names: set[str]) -> list[dict[str, str]]:
+        "`Plan.states` on each worker that may be used, since that is where a point reads its inputs."
+        return self._ask_each(_states, names) if names else []
 
 # %% ../../nbs/api/14_cluster.ipynb #79490cd7
 class Cluster(_Workers):

@@ -8,6 +8,8 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ import benchmark_lib as bl
 from benchmark_lib.api import plan
 from benchmark_lib.api.cluster import WORKERS_LOST
 from benchmark_lib.api.identity import stable_key
+from benchmark_lib.extend import Metric, Record, figure
 
 FEW = {"steps": 2, "warmup": 0, "devices": "cpu"}
 
@@ -349,3 +352,105 @@ def test_a_very_fast_model_saves_small(tmp_path):
     found = bl.sweep(lambda n: (nn.Identity(), n), {"n": [1]}, metrics="speed", devices="cpu")
     found.save(tmp_path / "sweep.json")
     assert (tmp_path / "sweep.json").stat().st_size < 100_000 and found.results[0].speed["cpu"].calls > 4000
+
+
+def width_from_a_file():
+    return int(Path("width.txt").read_text())
+
+
+def width_from_native_code():
+    from safetensors.torch import load_file
+
+    return len(load_file("weights.safetensors")["weight"])
+
+
+def save_natively(width):
+    pytest.importorskip("safetensors.torch").save_file({"weight": torch.ones(width)}, "weights.safetensors")
+
+
+def fill_a_folder(width):
+    Path("shards").mkdir(exist_ok=True)
+    for index in range(width):
+        Path("shards", str(index)).touch()
+
+
+SOURCES = {
+    "file": (width_from_a_file, lambda width: Path("width.txt").write_text(str(width))),
+    "absolute path": (
+        lambda: int(Path("width.txt").resolve().read_text()),
+        lambda width: Path("width.txt").write_text(str(width)),
+    ),
+    "native reader": (width_from_native_code, save_natively),
+    "folder": (lambda: len(os.listdir("shards")), fill_a_folder),
+    "file that appears": (lambda: 5 if Path("wide").exists() else 2, lambda width: width == 5 and Path("wide").touch()),
+    "variable": (lambda: int(os.getenv("NET_WIDTH")), lambda width: os.environ.update(NET_WIDTH=str(width))),
+}
+
+
+@pytest.mark.parametrize(("source", "isolate"), [*((name, False) for name in SOURCES), ("file", True), ("variable", True)])
+def test_a_point_is_measured_again_when_what_it_read_has_changed(source, isolate, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NET_WIDTH", "0")
+    read, write = SOURCES[source]
+
+    def build(reads):
+        return linear(read() if reads else 1)
+
+    def run():
+        found = bl.sweep(build, {"reads": [False, True]}, store="s.jsonl", metrics="size", isolate=isolate)
+        points_measured = len(Path("s.jsonl").read_text().splitlines()) - 1
+        return found.results[1].size.num_params - 1, points_measured
+
+    write(2)
+    assert run() == (2, 2)
+    write(2)
+    assert run() == (2, 2)
+    write(5)
+    assert run() == (5, 3) and len(bl.load("s.jsonl").results) == 2
+    assert str(tmp_path) not in Path("s.jsonl").read_text()
+    assert type(os.environ) is os._Environ and sys.gettrace() is None
+
+
+def test_a_point_that_crashed_on_its_config_is_tried_again_once_that_is_mended(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def model():
+        return width_from_a_file() or segfault()
+
+    statuses = []
+    for width in "01":
+        Path("width.txt").write_text(width)
+        found, _ = with_warnings(bl.sweep, lambda n: (model, ()), {"n": [1]}, store="s.jsonl", metrics="speed", **FEW)
+        statuses.append(found.results[0].speed["cpu"].status)
+    assert statuses == ["crashed", "ok"]
+
+
+@dataclass(frozen=True)
+class Total(Record):
+    value: float = figure("Total", unit="", better="lower")
+
+
+class OutputTotal(Metric):
+    name, record = "total", Total
+
+    def measure(self, step):
+        return Total(value=step.call().sum().item())
+
+
+def test_a_metric_of_the_users_own_is_measured_again_for_other_weights(tmp_path):
+    model = nn.Linear(32, 1, bias=False)
+    options = {"store": tmp_path / "s.jsonl", "metrics": [OutputTotal()], "isolate": False, **FEW}
+    totals = []
+    for weight in (1, 1, 2):
+        nn.init.constant_(model.weight, weight)
+        found = bl.sweep(lambda n: (model, torch.ones(32)), {"n": [1]}, **options)
+        totals.append(found.results[0].custom["total"]["cpu"].value)
+    assert totals == [32, 32, 64] and len(options["store"].read_text().splitlines()) == 3
+
+
+def test_a_store_keeps_its_allocator_unless_another_is_named(stored):
+    stored([1], steady_malloc=True, isolate=True)
+    found, measured = stored([1, 2], isolate=True)
+    assert measured == [2] and [result.setup["steady_malloc"] for result in found.results] == [True, True]
+    with pytest.raises(ValueError, match="steady_malloc = True where it is now False"):
+        stored([1], steady_malloc=False)

@@ -12,7 +12,10 @@ from benchmark_lib.api.plan import Plan
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RELEASED = json.loads((FIXTURES / "released.0.1.0.json").read_text())
-CORRECTED = {("device", "'cpu'"): "None"}  # a model on a GPU was measured on the CPU
+CORRECTED = {
+    ("device", "'cpu'"): "None",  # a model on a GPU was measured on the CPU
+    ("steady_malloc", "True"): "False",  # latencies were lower than a user's own loop gets
+}
 
 
 def test_each_function_and_method_takes_what_it_took():
@@ -52,4 +55,5 @@ def test_a_store_resumes_without_measuring_a_finished_point(name, fixture, tmp_p
     kept, new = released_calls.SWEEPS[name](store).results
     (stored,) = (record for record in json.loads(points[0])["result"]["records"] if record["metric"] == "speed")
     assert list(kept.speed["cpu"].samples_ms) == stored["samples_ms"] and measured == [new.point]
+    assert kept.setup["steady_malloc"] and new.setup["steady_malloc"]  # as the store was made, whatever the default
     assert json.loads(store.read_text().splitlines()[2])["key"] == json.loads(points[1])["key"]
