@@ -23,10 +23,11 @@ from ..profilers.watching import OpWatcher
 # %% ../../nbs/jobs/02_placement.ipynb #9f8e9279
 def home_device(model: object, inputs: Inputs) -> Device:
     "Where the model is now or, if it holds nothing, where its inputs are."
-    for part in reachable(model):
-        if isinstance(part, nn.Parameter):
-            return Device.of(part)
-    candidates = [*reachable_tensors(model), *tensors_in((inputs.args, inputs.kwargs))]
+    held = reachable_tensors(model)
+    parameters = [tensor for tensor in held if isinstance(tensor, nn.Parameter)]
+    # `torch.Tensor(n)` ignores the default device, so a meta model may have a few parameters on the CPU.
+    on_meta = [parameter for parameter in parameters if parameter.is_meta]
+    candidates = [*on_meta, *parameters, *held, *tensors_in((inputs.args, inputs.kwargs))]
     return Device.of(candidates[0]) if candidates else Device.parse("cpu")
 
 

@@ -42,7 +42,7 @@ class _Census(Probe):
         self.calls, self.macs, self.input_bytes, self.output_bytes = (Counter[str]() for _ in range(4))
         self.entered("", (step.sample.args, step.sample.kwargs))
         with self.attached():
-            self.count, output = count_macs(step, self.counter)
+            self.counted, output = count_macs(step, self.counter)
         self.left("", output)
 
     def _charge(self) -> None:
@@ -196,7 +196,8 @@ class Layers(Metric):
         with compiler_off():
             census, load = _Census(step), Load()
             calls, latency_ms = _time_layers(step, _Marker(step.model, census.called_directly))
-        notes = [*census.count.notes, *load.doubts(1 if step.work.place.is_accelerator else torch.get_num_threads())]
+        threads = 1 if step.work.place.is_accelerator else torch.get_num_threads()
+        notes = [*census.counted.record.notes, *load.doubts(threads)]
         times_ms: Any = Counter()
         for marks in calls:
             times_ms.update({name: own_ms / len(calls) for name, own_ms in own_times_ms(marks).items()})

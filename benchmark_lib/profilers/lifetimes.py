@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ..model.inputs import tensors_in
@@ -45,7 +46,8 @@ def resident_bytes(step: Step) -> Counter[Owner]:
     groups += [(("", "cache"), reachable_tensors(step.model)), (("", "inputs"), resident_tensors(step))]
     tally, found = Tally(), Counter[Owner]()
     for owner, tensors in groups:
-        here = (tensor for tensor in tensors if tensor.device == step.device)
+        # A meta model stands for one that is all on one device, with whatever has stayed on the CPU.
+        here = (tensor for tensor in tensors if step.device in (tensor.device, torch.device("meta")))
         found[owner] += sum(tally.new_bytes(part) for tensor in here for part in plain_parts(tensor))
     return +found
 

@@ -6,50 +6,204 @@
 __all__ = ['steers', 'MetaValues']
 
 # %% ../../nbs/profilers/06_meta_values.ipynb #d82ecedf
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
 
-from ..model.inputs import Inputs, map_inputs, map_tensors, tensors_in
-from ..model.private.names import DispatchMode
+from ..base.errors import UnsupportedDeviceError
+from ..model.feeding import is_plain
+from ..model.inputs import Inputs, copy_to, map_inputs, map_tensors, tensors_in
+from ..model.private.names import DispatchMode, running_node
+from .formulas import Args, formula_for
 from .free_ops import op_name
+from .origins import tensors_among, written_by
 
 # %% ../../nbs/profilers/06_meta_values.ipynb #92fc94b7
 _LARGEST_REAL = 2**22  # elements
+_MOST_FLOAT_BYTES = 2**27  # in all shadows, or an optimizer's zeros would fill the host
+_META, _CPU = torch.device("meta"), torch.device("cpu")
 
 
 def steers(tensor: Tensor) -> bool:
-    "Whether `tensor` is of the kind that a model may look at: ids, a mask or positions."
-    return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() <= _LARGEST_REAL
+    "Whether `tensor` has values, and is small enough to be ids, a mask or positions that a model may look at."
+    return is_plain(tensor) and not tensor.requires_grad and tensor.numel() <= _LARGEST_REAL
 
 
-def _as_meta(value: Any) -> Any:
-    return value.to("meta") if isinstance(value, Tensor) and value.dim() else value
+def _is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+class _Shadows:
+    "The values of some meta storages."
+
+    def __init__(self) -> None:
+        self.storages: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
+
+    def knows(self, tensor: Tensor) -> bool:
+        if not tensor.is_meta:
+            return True
+        return tensor.layout == torch.strided and tensor.untyped_storage() in self.storages
+
+    def real(self, tensor: Tensor) -> Tensor:
+        "The same view of the shadow, or else `tensor` itself."
+        if not tensor.is_meta or not self.knows(tensor):
+            return tensor
+        shadow = self.storages[tensor.untyped_storage()]
+        return torch.empty(0, dtype=tensor.dtype, device=_CPU).set_(
+            shadow, tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+
+    def has_room_for(self, tensor: Tensor) -> bool:
+        if tensor.layout != torch.strided or tensor.numel() > _LARGEST_REAL:
+            return False
+        return _is_integer(tensor) or sum(shadow.nbytes() for shadow in self.storages.values()) < _MOST_FLOAT_BYTES
+
+    def keep(self, tensor: Tensor, values: Tensor) -> None:
+        "Give a meta tensor that was just made its values."
+        storage = tensor.untyped_storage()
+        self.storages[storage] = torch.zeros(storage.nbytes(), dtype=torch.uint8, device=_CPU).untyped_storage()
+        once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # it may be expanded
+        self.real(tensor)[once].copy_(values[once])
+
+    def forget(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.is_meta and self.knows(tensor):
+                del self.storages[tensor.untyped_storage()]
+
+    def on_meta(self, tensor: Tensor) -> Tensor:
+        "A meta tensor like `tensor`, with its values if they are few."
+        if tensor.is_meta:
+            return tensor
+        twin = copy_to(tensor, _META)
+        if steers(tensor):
+            self.keep(twin, tensor)
+        return twin
+
+# %% ../../nbs/profilers/06_meta_values.ipynb #4b723f4e
+def _as_index(item: Any) -> Any:
+    is_list_of_integers = isinstance(item, list) and item and all(isinstance(number, int) for number in item)
+    return torch.tensor(item, device=_CPU) if is_list_of_integers else item
+
+
+def _is_stray(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and not value.is_meta
+
+
+class _Literals(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(map(_is_stray, args)) and any(x.is_meta for x in tensors_among(args)):
+            args = [arg.to(_META) if _is_stray(arg) else arg for arg in args]
+        if function in (Tensor.__getitem__, Tensor.__setitem__) and args[0].is_meta:
+            index = tuple(map(_as_index, args[1])) if isinstance(args[1], tuple) else _as_index(args[1])
+            return function(args[0], index, *args[2:])
+        if function in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and args and not isinstance(args[-1], Tensor):
+            device = kwargs.get("device") or getattr(args[0], "device", _CPU)
+            if str(device) == "meta":
+                with suppress(UnsupportedDeviceError):  # a list may hold tensors whose values are unknown
+                    return function(*args, **kwargs | {"device": _CPU}).to(_META)
+        return function(*args, **kwargs)
+
+# %% ../../nbs/profilers/06_meta_values.ipynb #d3151fb4
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_NEEDS_VALUES = (
+    "The model's path depends on the values of its weights or activations (at {}), and the meta device has none. "
+    "Give it real weights; random ones will do."
+)
+
+
+def _without_kernel_limits(op: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    if op_name(op) == "aten::_grouped_mm" and args[0].dtype != torch.bfloat16:  # its meta kernel takes no other
+        return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
+    return op(*args, **kwargs)
 
 
 class MetaValues(DispatchMode):
-    "Keeps integer and boolean tensors real for as long as they depend on no meta tensor."
+    "Lets a model on the meta device read the values that depend on no weight."
 
-    assumed = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.shadows = _Shadows()
+        self.assumed = False  # whether a mask had no values
 
     def with_values(self, sample: Inputs) -> Inputs:
-        "`sample`, with ones in place of the integer inputs that have no values."
-        self.assumed = any(x.is_meta and steers(x) for x in tensors_in((sample.args, sample.kwargs))[1:])  # not the ids
-        return map_inputs(lambda x: torch.ones_like(x, device="cpu") if x.is_meta and steers(x) else x, sample)
+        "`sample` on the meta device, with ones for the integer inputs that have no values."
+        tensors = tensors_in((sample.args, sample.kwargs))
+
+        def prepared(tensor: Tensor) -> Tensor:
+            if not (tensor.is_meta and _is_integer(tensor) and tensor.numel() <= _LARGEST_REAL):
+                return self.shadows.on_meta(tensor)
+            self.assumed |= tensor is not tensors[0]  # the first is the ids, which choose no path
+            return self.shadows.on_meta(torch.ones_like(tensor, device=_CPU))
+
+        return map_inputs(prepared, sample)
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        "Keep the values through the ops of the block."
+        with self, _Literals():
+            yield
+
+    def _on_shadows(self, op: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+        real_args, real_kwargs = map_tensors(self.shadows.real, (args, kwargs))
+        if real_kwargs.get("device") == _META:
+            real_kwargs["device"] = _CPU
+        return op(*real_args, **real_kwargs)
+
+    def _from_values(self, op: Any, args: Args, kwargs: dict[str, Any], given: list[Tensor]) -> Any:
+        "The result of an op that the meta device refused."
+        name = op_name(op)
+        if all(map(self.shadows.knows, given)):
+            output = self._on_shadows(op, args, kwargs)
+            return output if name == "aten::_to_copy" else map_tensors(self.shadows.on_meta, output)
+        if name == "aten::index" and all(map(self.shadows.knows, tensors_among(args[1:]))):  # by a mask
+            return op(args[0], map_tensors(self.shadows.real, args[1]))
+        if name == "aten::_to_copy" and running_node():
+            return torch.zeros_like(args[0], device=_CPU)
+        raise UnsupportedDeviceError(_NEEDS_VALUES.format(name))
+
+    def _follow(self, op: Any, args: Args, kwargs: dict[str, Any], given: list[Tensor], output: Any) -> None:
+        "Do to the shadows what `op` did to the meta tensors."
+        name = op_name(op)
+        written = written_by(op, args, kwargs)
+        old = {id(tensor.untyped_storage()) for tensor in given if tensor.layout == torch.strided}
+        made = tensors_among([output])
+        is_new = [x.is_meta and x.layout == torch.strided and id(x.untyped_storage()) not in old for x in made]
+        if not written and not any(is_new):
+            return
+        needs_only_shapes = name.endswith("_like") or name.startswith("aten::new_")
+        is_known = needs_only_shapes or all(map(self.shadows.knows, given))
+        if is_known and not formula_for(name) and all(map(self.shadows.has_room_for, made)):
+            with suppress(RuntimeError, IndexError):  # as from a dtype that the CPU lacks
+                real = self._on_shadows(op, args, (kwargs | {"device": _CPU}) if needs_only_shapes else kwargs)
+                for tensor, values, new in zip(made, tensors_among([real]), is_new, strict=True):
+                    if new:
+                        self.shadows.keep(tensor, values)
+                return
+        self.shadows.forget(written)
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
-        if not any(x.is_meta for x in tensors_in((args, kwargs))):
-            if getattr(kwargs.get("device"), "type", "") != "meta":
-                return op(*args, **kwargs)
-            if isinstance(made := op(*args, **kwargs), Tensor) and steers(made):
-                return op(*args, **kwargs | {"device": torch.device("cpu")})
-            return made
-        if op_name(op) == "aten::_grouped_mm" and args[0].dtype != torch.bfloat16:  # its meta kernel takes no other
-            return self.__torch_dispatch__(op, types, (*(x.bfloat16() for x in args[:2]), *args[2:]), kwargs).to(
-                args[0].dtype
-            )
-        if op_name(op).startswith("aten::index"):  # a real index is allowed, and a mask needs its values
-            return op(_as_meta(args[0]), *args[1:], **kwargs)
-        return op(*map_tensors(_as_meta, args), **map_tensors(_as_meta, kwargs))
+        given = tensors_among([*args, *kwargs.values()])
+        meta_args, meta_kwargs = args, kwargs
+        if any(x.is_meta for x in given):
+            # A tensor that stayed on the CPU, such as a parameter from `torch.Tensor(n)`, joins the others.
+            if any(not x.is_meta and x.dim() for x in given):
+                meta_args, meta_kwargs = map_tensors(self.shadows.on_meta, (args, kwargs))
+        elif kwargs.get("device") != _META:
+            return op(*args, **kwargs)
+        try:
+            output = _without_kernel_limits(op, meta_args, meta_kwargs)
+        except RuntimeError as error:
+            if not isinstance(error, NotImplementedError) and _READS_VALUES.isdisjoint(op.tags):
+                raise
+            return self._from_values(op, args, kwargs, given)
+        self._follow(op, args, kwargs, given, output)
+        return output

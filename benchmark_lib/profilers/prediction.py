@@ -6,6 +6,8 @@
 __all__ = ['predict_memory']
 
 # %% ../../nbs/profilers/17_prediction.ipynb #3bdd3fb7
+import math
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,8 +23,9 @@ from ..base.units import MIB
 from ..model.private.names import fused_attention
 from ..model.probe import attributes_replaced
 from ..model.storages import stored_bytes
+from .chance import DRAWS, Draw
 from .formulas import Args
-from .lifetimes import Lifetimes, resident_bytes
+from .lifetimes import Lifetimes, Owner, resident_bytes
 from .meta_values import MetaValues
 from .step import Step
 from .traffic import operands
@@ -47,17 +50,34 @@ def _attention(
 
 # %% ../../nbs/profilers/17_prediction.ipynb #71e21359
 _SMALL_IMAGE = 20_480  # elements, up to which torch unfolds a single image instead
+_COLOURS = 3  # channels, up to which an image is not copied
+
+
+def _blocked_bytes(image: Tensor) -> int:
+    lanes = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+    channels = image.size(1)
+    return image.nbytes // max(channels, 1) * lanes * math.ceil(channels / lanes)
+
+
+def _convolution_workspace_bytes(image: Tensor, weight: Tensor, groups: int, output: Tensor) -> int:
+    if len(image) == 1 and groups == 1 and max(weight.shape[2:]) <= 3 and image.numel() <= _SMALL_IMAGE:
+        is_pointwise = weight[0, 0].numel() == 1
+        return 0 if is_pointwise else weight[0].numel() * output[0, 0].numel() * output.element_size()
+    is_depthwise = groups == image.size(1) == output.size(1)
+    if groups > 1 and not is_depthwise:
+        return max(image.nbytes + weight.nbytes, output.nbytes)
+    is_read_as_it_is = groups == 1 and image.size(1) <= _COLOURS
+    image_bytes = 0 if is_read_as_it_is else _blocked_bytes(image)
+    # The blocked image is freed before the blocked result is copied into the output.
+    return _blocked_bytes(output) + max(image_bytes + weight.nbytes - output.nbytes, 0)
 
 
 def _workspace_bytes(name: str, args: Args, output: Any) -> int:
     if name == "aten::convolution_backward":
         return stored_bytes(args[:2]) + stored_bytes(operands([output])[-2:])
-    if name != "aten::convolution":
-        return 0
-    image, weight = args[:2]
-    if len(image) == 1 and args[-1] == 1 and max(weight.shape[2:]) <= 3 and image.numel() <= _SMALL_IMAGE:
-        return int(weight[0].numel() * output[0, 0].numel() * output.element_size() * (weight[0, 0].numel() > 1))
-    return int(max(image.nbytes + weight.nbytes, output.nbytes))
+    if name == "aten::convolution":
+        return _convolution_workspace_bytes(args[0], args[1], args[-1], output)
+    return 0
 
 
 class _Predictor(Lifetimes):
@@ -75,24 +95,32 @@ _PREDICTED = (
 )
 
 
+def _predict_draw(step: Step, draw: Draw) -> tuple[Counter[Owner], float]:
+    "What is alive before a call, and the most bytes that the call adds."
+    step.feed.reset()
+    values = MetaValues()
+    predictor = _Predictor(step)
+    call = step.work.bind(values.with_values(step.sample))
+    resident = resident_bytes(step)
+    attention = partial(_attention, F.scaled_dot_product_attention)
+    with values.following(), draw.drawing(), attributes_replaced(F, scaled_dot_product_attention=attention):
+        predictor.follow(call)
+    return resident, float(np.max(predictor.by_kind().sum(axis=1) + (predictor.workspaces or [0])))
+
+
 def predict_memory(step: Step) -> MemoryRecord:
     "The memory that a step on the meta device would need."
     if step.options.setup.precision or type(step.options.setup.backend) is not Eager:
         raise UnsupportedDeviceError(
             "Memory on the meta device is predicted for eager mode without autocast. Convert the model's dtype instead."
         )
-    values, predictor = MetaValues(), _Predictor(step)
-    call = step.work.bind(values.with_values(step.sample))
-    with (
-        values,
-        attributes_replaced(F, scaled_dot_product_attention=partial(_attention, F.scaled_dot_product_attention)),
-    ):
-        if step.work.trains:
-            call()
-        step.feed.reset()
-        resident = resident_bytes(step)
-        predictor.follow(call)
-    call_bytes = float(np.max(predictor.by_kind().sum(axis=1) + (predictor.workspaces or [0])))
+    first = Draw(0, step.work.place)
+    peaks = [_predict_draw(step, first)]
+    if first.tosses_coins:
+        peaks += [_predict_draw(step, Draw(index, step.work.place)) for index in range(1, DRAWS)]
+    elif step.work.trains:
+        peaks = [_predict_draw(step, Draw(1, step.work.place))]
+    resident, call_bytes = max(peaks, key=lambda peak: peak[0].total() + peak[1])
     return MemoryRecord(
         peak_mib=(resident.total() + call_bytes) / MIB,
         weights_mib=sum(size for (_, kind), size in resident.items() if kind == "weights") / MIB,

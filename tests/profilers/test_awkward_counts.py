@@ -58,9 +58,42 @@ def test_a_deformable_convolution():
     assert bl.measure_compute(layer, (torch.ones(1, 2, 6, 6), torch.zeros(1, 18, 4, 4))).macs == 16 * 72
 
 
-@pytest.mark.parametrize("model", [lambda a: (a[..., None] * a.T).sum(-2), lambda a: torch.outer(a[0], a[0])])
-def test_an_elementwise_product_gets_a_note(model):
-    assert "elementwise" in bl.measure_compute(model, torch.ones(4, 8), isolate=False).notes[0]
+WRITTEN_OUT = {
+    "matrix product": (lambda a, b: (a[:, None] * b).sum(-1), 4 * 4 * 8),
+    "matrix by vector": (lambda a, b: (a[0] * b).sum(1), 4 * 8),
+    "dot products": (lambda a, b: (a * b).double().sum(-1), 4 * 8),
+    "mean of a matrix product": (lambda a, b: (a[:, None] * b).mean(-1), 4 * 4 * 8),
+    "norm": (lambda a, b: (a * a).sum(-1), 0),
+    "gate and pooling": (lambda a, b: (a * b).mean(-1), 0),
+    "scale": (lambda a, b: (a * b[0]).sum(0), 0),
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN_OUT)
+def test_a_multiplication_and_a_sum_count_if_they_contract(name):
+    model, macs = WRITTEN_OUT[name]
+    compute = bl.measure_compute(model, (torch.ones(4, 8), torch.ones(4, 8)), isolate=False)
+    assert (compute.macs, compute.uncounted) == (macs, ())
+
+
+def test_a_written_out_layer_trains_at_the_cost_of_a_linear_one():
+    class WrittenOut(nn.Linear):
+        def forward(self, x):
+            return (x[:, None] * self.weight).sum(-1)
+
+    counts = [
+        bl.measure_compute(nn.Sequential(kind(8, 4), kind(4, 2)), torch.ones(3, 8), workload=bl.Training(), isolate=False)
+        for kind in (nn.Linear, WrittenOut)
+    ]
+    assert [count.macs for count in counts] == [2 * 96 + 3 * 24] * 2
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lambda a: sum(a[:, k] * a[:, k + 1] for k in range(7)), lambda a: (a[..., None] * a.T).flatten(1).sum(-1)],
+)
+def test_products_that_are_added_up_in_another_way_give_a_lower_bound(model):
+    assert bl.measure_compute(model, torch.ones(4, 8), isolate=False).uncounted == ("elementwise products",)
 
 
 @pytest.mark.parametrize("back", [torch.from_numpy, np.asarray, np.ndarray.tolist, torch.from_dlpack])

@@ -128,7 +128,7 @@ def test_a_padding_mask_does_not_change_an_encoders_count():
 
 
 def meta(*shape, dtype=torch.half):
-    return torch.empty(shape, dtype=dtype, device="meta")
+    return torch.ones(shape, dtype=dtype, device="meta")
 
 
 def cudnn_lstm():

@@ -4,15 +4,17 @@
 
 # %% auto #0
 __all__ = ['HIDDEN_SWITCHES', 'tensor_tables', 'every_child', 'forward_hooks', 'hookless_twin', 'write_count', 'coo_parts',
-           'fused_attention', 'script_class_name', 'declared_op_name', 'cudnn_version', 'is_in_bad_fork',
-           'next_node_number', 'running_node', 'profiler_is_running', 'ops_unrecorded', 'DispatchMode', 'dynamo_counts',
-           'dynamo_backend', 'inductor_modes', 'compile_package', 'load_package', 'is_flat_package', 'is_compiled']
+           'fused_attention', 'script_class_name', 'declared_op_name', 'schema_arguments', 'cudnn_version',
+           'is_in_bad_fork', 'next_node_number', 'running_node', 'profiler_is_running', 'ops_unrecorded',
+           'DispatchMode', 'dynamo_counts', 'dynamo_backend', 'inductor_modes', 'compile_package', 'load_package',
+           'is_flat_package', 'is_compiled']
 
 # %% ../../../nbs/model/private/00_names.ipynb #bcbaac1b
 import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -65,6 +67,13 @@ def script_class_name(value: Any) -> str:
 def declared_op_name(op: object) -> object:
     "The name of a custom op or of an overload packet. Anything else is given back."
     return getattr(op, "_qualname", None) or getattr(op, "_qualified_op_name", op)
+
+
+@cache
+def schema_arguments(op: Any) -> dict[str, bool]:
+    "An op's arguments in order, each with whether the op writes to it. An op that holds functions declares none."
+    arguments = op._schema.arguments if hasattr(op, "_schema") else []
+    return {argument.name: bool(argument.alias_info and argument.alias_info.is_write) for argument in arguments}
 
 # %% ../../../nbs/model/private/00_names.ipynb #9e3f7da8
 HIDDEN_SWITCHES: dict[str, Any] = {  # a getter and a setter each
