@@ -1,13 +1,14 @@
 PYTHON ?= python3
-export PATH := $(CURDIR)/.venv/bin:$(PATH)
+VENV = .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: demo quick test lint export lock readme docs
+.PHONY: demo quick test test-newest lint export lock readme docs
 
 demo: .venv/.demo
 	.venv/bin/python examples/demo.py
 
 # Two processes share two cores, so their threads must sleep when idle and not spin.
-IN_PARALLEL = OMP_WAIT_POLICY=passive .venv/bin/pytest -q -n 2 --dist loadfile
+IN_PARALLEL = OMP_WAIT_POLICY=passive $(VENV)/bin/pytest -q -n 2 --dist loadfile
 QUICK = $(addprefix tests/,api/test_benchmark.py api/test_compare.py api/test_extend.py core files jobs results views \
 	profilers/test_counting.py profilers/test_layers.py)
 
@@ -15,9 +16,25 @@ quick: .venv/.dev
 	$(IN_PARALLEL) $(QUICK)
 
 test: .venv/.dev
-	OMP_WAIT_POLICY=passive .venv/bin/nbdev-test --n-workers 2
+	$(MAKE) --no-print-directory run-tests
+
+run-tests:
+	OMP_WAIT_POLICY=passive $(VENV)/bin/nbdev-test --n-workers 2
 	$(IN_PARALLEL)
 	$(IN_PARALLEL) tests/simulated
+
+# The tests and the demo on the newest release of torch, which the lock holds back.
+NEWEST = .venv-newest
+test-newest: $(NEWEST)
+	$(MAKE) --no-print-directory run-tests VENV=$(NEWEST)
+	$(NEWEST)/bin/python examples/demo.py
+
+.PHONY: $(NEWEST) run-tests
+$(NEWEST): .venv/.dev
+	.venv/bin/uv venv --quiet --allow-existing --seed --python .venv/bin/python $@
+	echo torch > $@/overrides.txt
+	.venv/bin/uv pip install --quiet --python $@ --upgrade --overrides $@/overrides.txt --editable ".[dev]"
+
 lint: .venv/.dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .

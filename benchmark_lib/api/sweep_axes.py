@@ -6,8 +6,8 @@
 __all__ = ['resizer', 'sweep_batch_sizes', 'sweep_threads']
 
 # %% ../../nbs/api/16_sweep_axes.ipynb #ca72ef9d
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,48 +22,47 @@ from .plan import Plan
 from .sweep import run_sweep, sweep
 from ..base.checks import check_count, one_or_many
 from ..base.errors import BenchmarkError
+from ..base.progress import Progress
+from ..devices.device import CPU, Device
 from ..files.text import FilePath
+from ..jobs.placement import is_on_meta
+from ..jobs.session import Session
 from ..jobs.subject import Subject
+from ..jobs.tasks import Task
 from benchmark_lib.model.inputs import (
     Inputs,
-    batch_size_is_doubtful,
     find_batch_size,
     map_inputs,
     map_tensors,
+    resized,
     tensors_in,
 )
+from ..model.model_file import ModelFile
 from ..model.reach import reachable
 from ..options import Devices, Options, parse_devices
+from ..profilers.batch import batch_dim
 from ..profilers.catalog import Metrics, parse_metrics
+from ..records.record import Record
 from ..results.result import BenchmarkResult
 from ..results.sweep import Sweep
+from ..runner import run_on_devices
+from ..workloads.serving import Serving
 from ..workloads.training import Training
-from ..workloads.work import Forward
+from ..workloads.work import Forward, Inference
 
 # %% ../../nbs/api/16_sweep_axes.ipynb #17663944
-def _resized(tensor: Tensor, old: int, new: int) -> Tensor:
-    if not tensor.dim() or len(tensor) != old:
-        return tensor
-    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
-    is_last = (
-        tensor.dim() in layouts
-        and not tensor.is_contiguous()
-        and tensor.is_contiguous(memory_format=layouts[tensor.dim()])
-    )
-    rows = tensor.detach()[torch.arange(new, device="cpu") % old]
-    rows = rows.contiguous(memory_format=layouts[tensor.dim()] if is_last else torch.contiguous_format)
-    return rows.requires_grad_(tensor.requires_grad)
+def _at_batch_size(subject: Subject, old: int, batch_size: int, dim: int = 0) -> Candidate:
+    def at_size(sample: Inputs) -> Inputs:
+        own = subject.options.setup.batch_size or find_batch_size(sample, dim)  # a loader's last batch is smaller
+        return map_inputs(partial(resized, old=own, new=batch_size, dim=dim), sample)
 
-
-def _at_batch_size(subject: Subject, old: int, batch_size: int) -> Candidate:
-    def resized(sample: Inputs) -> Inputs:
-        own = subject.options.setup.batch_size or find_batch_size(sample)  # a loader's last batch is smaller
-        return map_inputs(partial(_resized, old=own, new=batch_size), sample)
+    def target_at_size(target: Tensor) -> Tensor:
+        return resized(target, old, batch_size, min(dim, target.dim() - 1)) if target.dim() else target
 
     workload = subject.options.setup.workload
     if isinstance(workload, Training):
-        workload = replace(workload, target=map_tensors(partial(_resized, old=old, new=batch_size), workload.target))
-    sample = subject.data._map(resized) if subject.data else resized(subject.inputs)
+        workload = replace(workload, target=map_tensors(target_at_size, workload.target))
+    sample = subject.data._map(at_size) if subject.data else at_size(subject.inputs)
     return Candidate(subject.model, sample, batch_size=batch_size, workload=workload)
 
 
@@ -76,21 +75,57 @@ def _after_out_of_memory(point: Point, done: list[BenchmarkResult]) -> dict[str,
     }
 
 # %% ../../nbs/api/16_sweep_axes.ipynb #c2177f40
-def resizer(subject: Subject) -> Callable[..., Candidate]:
-    "A function that gives the subject at any `batch_size`."
-    old, arguments = (
-        subject.options.setup.batch_size or find_batch_size(subject.inputs),
-        (subject.inputs.args, subject.inputs.kwargs),
+@dataclass(frozen=True, kw_only=True)
+class _Batch(Record):
+    dim: int | None = None
+
+
+class _FindBatch(Task):
+    name = "batch dimension"
+    record = _Batch
+    predicts = True
+
+    def run(self, sessions: Sequence[Session]) -> Record:
+        session = sessions[0]
+        with session.warm() if isinstance(session.subject.model, ModelFile) else session.placed() as step:
+            dim = batch_dim(step, is_resized=True)
+            if dim is None and not is_on_meta(step.model):
+                step.call()  # if the model fails on the sample itself, its own error says more
+        return _Batch(dim=dim)
+
+
+def _batch_dim(subject: Subject, devices: Sequence[Device]) -> int:
+    if subject.options.setup.batch_size or subject.options.setup.workload.is_batch_first:
+        return 0
+    options = subject.options.updated(strict=False)
+    if isinstance(options.setup.workload, Serving):
+        options = options.updated(workload=Inference())
+    for device in dict.fromkeys([*devices, CPU]):
+        with Progress(options.policy.progress) as progress:
+            outcome = run_on_devices([replace(subject, options=options)], [_FindBatch()], [device], options, progress)
+        (found,) = outcome.records.values()
+        if found.status not in ("unavailable", "unsupported"):
+            break
+    if isinstance(found, _Batch) and found.dim is not None:
+        return found.dim
+    size = find_batch_size(subject.inputs)
+    raise ValueError(
+        f"The sample's leading dimension, {size}, may not be its batch. "
+        f"{found.reason or 'The outputs do not show that it is.'} If it is, pass `batch_size={size}`. "
+        "If not, use `sweep` with a `build` that makes each batch."
     )
+
+
+def resizer(subject: Subject, devices: Sequence[Device] = ()) -> Callable[..., Candidate]:
+    "A function that gives the subject at any `batch_size`. The model is asked on the first of `devices` that is here."
+    arguments = (subject.inputs.args, subject.inputs.kwargs)
     if any(isinstance(part, PackedSequence) for part in reachable(arguments)):
         raise ValueError("A PackedSequence cannot be resized. Use `sweep` with a `build` that packs each batch.")
-    if not subject.options.setup.batch_size and batch_size_is_doubtful(subject.model, subject.inputs):
-        raise ValueError(
-            f"The sample's leading dimension, {old}, may not be its batch. If it is, pass `batch_size={old}`. "
-            "If not, use `sweep` with a `build` that makes each batch."
-        )
+    old = subject.options.setup.batch_size or find_batch_size(subject.inputs)
     if not any(tensor.dim() and len(tensor) == old for tensor in tensors_in(arguments)):
         raise ValueError(f"No tensor in the sample has a leading dimension of {old}, so there is no batch to resize.")
+    if dim := _batch_dim(subject, devices):
+        return partial(_at_batch_size, subject, find_batch_size(subject.inputs, dim), dim=dim)
     return partial(_at_batch_size, subject, old)
 
 
@@ -103,17 +138,14 @@ def sweep_batch_sizes(
     client: Any = None,
     metrics: Metrics = ("speed", "memory"),
     devices: Devices = None,
-    **kwargs: Any,  # `batch_size=` is that of `sample`, if its first tensor does not show it
+    **kwargs: Any,  # `batch_size=` is that of `sample`, if the model's outputs do not show it
 ) -> Sweep:
     "Measure `model` at each batch size. Once one runs out of memory on a device, no larger one is tried there."
     subject = Subject.of(model, sample, Options().updated(**kwargs))
     grid = {"batch_size": [check_count("sizes", size, least=1) for size in one_or_many("sizes", sizes)]}
-    plan = Plan(
-        resizer(subject),
-        parse_metrics(metrics),
-        parse_devices(devices, subject.home()),
-        subject.options,
-    )
+    places = parse_devices(devices, subject.home())
+    chosen = parse_metrics(metrics)
+    plan = Plan(resizer(subject, places), chosen, places, subject.options)
     return run_sweep(plan, grid, store, client, _after_out_of_memory)
 
 

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from ..base.errors import BenchmarkError, BenchmarkWarning
 from ..devices.device import Device
 from ..devices.settings import apply_settings, read_settings
-from ..model.feeding import bits_of, is_plain, refill
+from ..model.feeding import is_plain, refill, same_bits
 from ..model.private.names import tensor_tables, write_count
 from ..model.private.reducers import is_parameter_subclass, reduce_parameter
 from ..model.private.torchscript import script_attributes
@@ -89,8 +89,8 @@ def _keep_module(module: nn.Module, undo: ExitStack, seen: set[int]) -> None:
 # %% ../../nbs/jobs/01_preserve.ipynb #2d1e5478
 def _restore_tensor(tensor: Tensor, data: Tensor, backup: Tensor | None) -> None:
     with torch.inference_mode(data.is_inference()), torch.no_grad():
-        if backup is not None and not torch.equal(bits_of(data), backup):
-            data.copy_(backup.view(data.dtype).view(data.shape))
+        if backup is not None and not same_bits(data, backup):
+            data.copy_(backup)
         tensor.data = data
 
 
@@ -101,7 +101,7 @@ def _keep_tensor(tensor: Tensor, undo: ExitStack, back_up: bool) -> None:
         tensor.grad = None
     if is_plain(tensor):
         data = tensor.data
-        undo.callback(_restore_tensor, tensor, data, bits_of(data) if back_up and data.numel() else None)
+        undo.callback(_restore_tensor, tensor, data, data.to("cpu", copy=True) if back_up else None)
 
 # %% ../../nbs/jobs/01_preserve.ipynb #01b4f26f
 def _stand_in(tensor: Tensor, back_up: bool) -> Tensor:

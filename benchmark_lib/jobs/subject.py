@@ -7,8 +7,8 @@ __all__ = ['Subject']
 
 # %% ../../nbs/jobs/04_subject.ipynb #d5f79fb2
 import os
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -23,6 +23,8 @@ from ..model.reach import name_of_model, reachable
 from ..model.samples import Samples
 from ..options import BACKENDS, Options
 from ..profilers.step import Step
+from ..records.metrics import PEAK_FIGURES, ComputeRecord, MemoryRecord
+from ..records.record import Record
 from ..workloads.work import Forward
 
 # %% ../../nbs/jobs/04_subject.ipynb #998a9fd6
@@ -34,6 +36,9 @@ def _runtime_for(file: ModelFile, backend: Backend) -> Backend:
             f"The {backend.name} backend cannot run {file.path.name}. Use {' or '.join(k.name for k in able)}."
         )
     return able[0]() if type(backend) is Eager else backend
+
+
+_RecordT = TypeVar("_RecordT", bound=Record)
 
 
 @dataclass(frozen=True)
@@ -74,9 +79,21 @@ class Subject:
 
     def doubts(self, step: Step) -> tuple[str, ...]:
         "Notes that hold for every figure that comes from calling the model."
-        changes = dict.fromkeys(note for feed in step.feeds for note in feed.lasting_changes())
+        for feed in step.feeds:
+            feed.ensure_unchanged()
         of_workload = self.options.setup.workload.doubts(step.work, step.sample)
-        return (*changes, *(self.data.notes if self.data else ()), *of_workload)
+        return (*(self.data.notes if self.data else ()), *of_workload)
+
+    def qualified(self, step: Step, record: _RecordT) -> _RecordT:
+        "`record` with what holds for every figure that comes from calling the model."
+        marks: dict[str, Any] = {"notes": (*self.doubts(step), *record.notes)}
+        if self.data and self.data.is_partial:
+            marks["partial"] = True
+        if self.data and not self.data.has_every_shape and isinstance(record, MemoryRecord):
+            marks["lower_bounds"] = tuple(dict.fromkeys([*record.lower_bounds, *PEAK_FIGURES]))
+        if self.data and self.data.is_uneven_choice() and isinstance(record, ComputeRecord):
+            marks["estimated"] = True
+        return replace(record, **marks)
 
     def home(self) -> Device:
         "The device to measure on when none is named: the accelerator that the model is on, or else the CPU."

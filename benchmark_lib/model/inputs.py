@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['names_to_copy', 'map_tensors', 'tensors_in', 'copy_to', 'trimmed', 'describe_tensor', 'Inputs', 'as_inputs',
-           'map_inputs', 'form_of', 'describe_inputs', 'find_batch_size', 'batch_size_is_doubtful']
+           'map_inputs', 'form_of', 'describe_inputs', 'leading_array', 'find_batch_size', 'has_sequence_first_layer',
+           'resized']
 
 # %% ../../nbs/model/01_inputs.ipynb #31a85e58
 import copy
 import dataclasses
-import itertools
+import math
 import operator
 import re
 from collections import UserDict
@@ -22,7 +23,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .reach import reachable_tensors
+from .reach import named_modules, reachable_tensors
 
 # %% ../../nbs/model/01_inputs.ipynb #3114ee10
 def _sequence_like(original: Any, items: list[Any]) -> Any:
@@ -174,23 +175,50 @@ def _is_list_of_examples(value: object) -> bool:
     return len(forms) == 1 and (are_images or (value[0].dim() == 1 and len(lengths) > 1))
 
 
-def find_batch_size(inputs: Inputs) -> int:
-    "The length of a list of examples, or else the leading dimension of the first tensor that has one, or 1."
-    for value in (*inputs.args, *inputs.kwargs.values()):
-        if isinstance(value, PackedSequence):
-            return int(value.batch_sizes[0])
-        if (isinstance(value, np.ndarray) and value.ndim) or _is_list_of_examples(value):
-            return len(value)
-        for tensor in tensors_in(value):
-            if tensor.dim():
-                return tensor.size(0)
-    return 1
+def _leading_value(inputs: Inputs) -> Any:
+    "The first argument that can hold a batch. A single number, such as a time step, gives way to a later one."
+    values = [*inputs.args, *inputs.kwargs.values()]
+    single = None
+    for value in values:
+        if isinstance(value, PackedSequence) or _is_list_of_examples(value):
+            return value
+        for array in [value] if isinstance(value, np.ndarray) else tensors_in(value):
+            if getattr(array, "is_nested", False) or math.prod(array.shape) != 1:
+                return array
+            if array.ndim and single is None:
+                single = array
+    return single
 
 
-def batch_size_is_doubtful(model: object, inputs: Inputs) -> bool:
-    "Whether there is a sign that the leading dimension is something else: a sequence's length, or an image's channels."
-    first = next(iter((*inputs.args, *inputs.kwargs.values())), None)
-    if isinstance(first, list):
-        return bool(first) and isinstance(first[0], Tensor) and first[0].dim() == 3
-    outermost = list(itertools.islice(model.modules(), 2)) if isinstance(model, nn.Module) else []
-    return isinstance(first, Tensor) and any(getattr(module, "batch_first", True) is False for module in outermost)
+def leading_array(inputs: Inputs) -> Any:
+    "The tensor or NumPy array that has the batch in one of its dimensions. None if the sample leaves no doubt."
+    value = _leading_value(inputs)
+    return value if isinstance(value, Tensor | np.ndarray) and not getattr(value, "is_nested", False) else None
+
+
+def find_batch_size(inputs: Inputs, dim: int = 0) -> int:
+    "The length of a list of examples, or else that dimension of the leading array, or 1."
+    value = _leading_value(inputs)
+    if value is None:
+        return 1
+    if isinstance(value, PackedSequence):
+        return int(value.batch_sizes[0])
+    if isinstance(value, list):
+        return len(value)
+    return int(value.size(dim) if isinstance(value, Tensor) else value.shape[dim])
+
+
+def has_sequence_first_layer(model: object) -> bool:
+    "Whether some layer takes the length before the batch, as torch's recurrent and attention layers do by default."
+    return any(getattr(module, "batch_first", True) is False for module in named_modules(model).values())
+
+# %% ../../nbs/model/01_inputs.ipynb #71928814
+def resized(tensor: Tensor, old: int, new: int, dim: int = 0) -> Tensor:
+    "`tensor` with `new` slices along `dim`, if it has `old` there."
+    if tensor.dim() <= dim or tensor.size(dim) != old:
+        return tensor
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim(), torch.contiguous_format)
+    if tensor.is_contiguous() or not tensor.is_contiguous(memory_format=layout):
+        layout = torch.contiguous_format
+    examples = tensor.detach().movedim(dim, 0)[torch.arange(new, device="cpu") % old].movedim(0, dim)
+    return examples.contiguous(memory_format=layout).requires_grad_(tensor.requires_grad)

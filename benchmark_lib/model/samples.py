@@ -6,8 +6,12 @@
 __all__ = ['Samples', 'label_hint', 'input_elements']
 
 # %% ../../nbs/model/07_samples.ipynb #b38f3700
+import copy
 import itertools
+import random
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,39 +30,116 @@ from benchmark_lib.model.inputs import (
 )
 
 # %% ../../nbs/model/07_samples.ipynb #22126f75
-def _read(items: Any, most: int) -> list[Any]:
-    if isinstance(items, Dataset) and not isinstance(items, IterableDataset):  # it need not raise at its end
-        return [items[index] for index in range(min(len(items), most) if isinstance(items, Sized) else most)]
-    if isinstance(items, Sequence):
-        return list(itertools.islice(items, most))
-    # A loader draws a seed each time that it is read, and a generator may fill one buffer again and again.
-    with torch.random.fork_rng(devices=[], enabled=isinstance(items, DataLoader)):
-        return [map_tensors(lambda x: copy_to(x, x.device), item) for item in itertools.islice(items, most)]
+_USUAL_LIMIT = 1024
+_MOST_READ = 100_000  # with the next, what ends an iterator that may be endless
+_LONGEST_READ_S = 5.0
 
 
+@dataclass
+class _Reading:
+    "Some items of the data, and what is known of the rest."
+
+    kept: list[Any]
+    count: int  # of the items that they were chosen from
+    shapes: set[str] | None = None  # of all of those, if all were looked at
+    has_ended: bool = True
+
+
+def _choose_by_index(items: Any, limit: int) -> _Reading:
+    "One item at random from each of `limit` equal stretches, which is fair to sorted data and to periodic data."
+    count = len(items)
+    if count <= limit:
+        return _Reading([items[index] for index in range(count)], count)
+    chooser = random.Random(0)
+    edges = [count * stretch // limit for stretch in range(limit + 1)]
+    reading = _Reading([items[chooser.randrange(*stretch)] for stretch in itertools.pairwise(edges)], count)
+    if isinstance(items, list | tuple) and count <= _MOST_READ:
+        reading.shapes = {describe_inputs(as_inputs(item)) for item in items}
+    return reading
+
+
+def _copied(item: Any) -> Any:
+    "A generator may fill one buffer again and again."
+    return map_tensors(lambda x: copy_to(x, x.device), item)
+
+
+def _choose_in_passing(items: Iterator[Any], limit: int) -> _Reading:
+    "A reservoir sample, in which every item that was read has the same chance."
+    kept = [_copied(item) for item in itertools.islice(items, limit)]
+    shapes = {describe_inputs(as_inputs(item)) for item in kept}
+    reading = _Reading(kept, len(kept), shapes)
+    chooser = random.Random(0)
+    deadline_s = time.monotonic() + _LONGEST_READ_S
+    for item in items if len(kept) == limit else ():
+        if reading.count >= _MOST_READ or time.monotonic() > deadline_s:
+            return replace(reading, shapes=None, has_ended=False)
+        reading.count += 1
+        shapes.add(describe_inputs(as_inputs(item)))
+        place = chooser.randrange(reading.count)
+        if place < limit:
+            kept[place] = _copied(item)
+    return reading
+
+
+def _read(items: Any, limit: int | None) -> _Reading:
+    is_indexed = isinstance(items, Sequence | Dataset) and not isinstance(items, IterableDataset)
+    if is_indexed and isinstance(items, Sized):
+        return _choose_by_index(items, limit or _USUAL_LIMIT)
+    with torch.random.fork_rng(devices=[], enabled=isinstance(items, DataLoader)):  # a loader draws a seed
+        if limit is None:
+            return _choose_in_passing(iter(items), _USUAL_LIMIT)
+        first = [_copied(item) for item in itertools.islice(items, limit + 1)]  # one more shows whether it goes on
+    return _Reading(first[:limit], len(first[:limit]), has_ended=len(first) <= limit)
+
+# %% ../../nbs/model/07_samples.ipynb #3605bd35
 class Samples:
     "Many samples, to be measured in place of one."
+
+    is_choice = False  # from longer data
+    has_every_shape = True  # that the data has
+    is_partial = False  # whether the data went on for longer than we read it
 
     def __init__(
         self,
         items: Iterable[Any],  # a list, a generator, a `Dataset` or a `DataLoader`; each item as for `benchmark`
-        limit: int = 1024,  # how many to read, at most
+        limit: int | None = None,  # how many to keep, 1,024 by default; an iterator is read no further than this
     ) -> None:
-        limit = check_count("limit", limit, least=1)
+        if limit is not None:
+            limit = check_count("limit", limit, least=1)
         if isinstance(items, str | bytes | Mapping | Inputs) or not (
             isinstance(items, Iterable) or hasattr(items, "__getitem__")
         ):
             raise TypeError(f"`Samples` takes a list or another iterable of samples, not a {type(items).__name__}.")
-        read = _read(items, limit + 1)  # one more shows whether there are more
-        if not read:
+        reading = _read(items, limit)
+        if not reading.kept:
             raise ValueError("The data is empty. A generator can be read only once.")
-        self._items = tuple(map_inputs(trimmed, as_inputs(item)) for item in read[:limit])
-        self.notes = (f"Only the first {limit:,} samples were read. Raise `limit` for more.",) * (len(read) > limit)
+        self._items = tuple(map_inputs(trimmed, as_inputs(item)) for item in reading.kept)
+        self.notes: tuple[str, ...] = ()
+        if limit is None and not reading.has_ended:
+            self.is_partial = True
+            self.notes = (
+                f"The data had not ended after {reading.count:,} samples, so the figures hold for its start only. "
+                "Pass a list or a `Dataset`, or a `limit` if the first samples stand for all.",
+            )
+        elif not reading.has_ended:
+            self.notes = (f"Only the first {len(self):,} samples were read. Raise `limit` for more.",)
+        elif reading.count > len(self):
+            self.notes = (f"{len(self):,} of {reading.count:,} samples were chosen at random. Raise `limit` for more.",)
+        if reading.count > len(self):
+            self.is_choice = True
+            self.has_every_shape = reading.shapes == self._shapes()
+
+    def _shapes(self) -> set[str]:
+        return set(map(describe_inputs, self))
+
+    def is_uneven_choice(self) -> bool:
+        "Whether a mean over these may differ from that over all the data."
+        return self.is_choice and not (self.has_every_shape and len(self._shapes()) == 1)
 
     def _map(self, change: Callable[[Inputs], Inputs]) -> "Samples":
         "These samples, each changed."
-        changed = Samples([change(sample) for sample in self], len(self))
-        changed.notes = self.notes
+        changed = copy.copy(self)
+        changed._items = tuple(change(sample) for sample in self)
         return changed
 
     def __len__(self) -> int:

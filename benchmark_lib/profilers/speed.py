@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from math import ceil, nan
+from math import ceil, isnan, nan
 
 import numpy as np
 import torch
@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 from ..base.stats import Timings, drift, mean_of, median_half_width
 from ..base.units import format_ms
 from ..model.feeding import Feed
-from ..model.inputs import batch_size_is_doubtful
 from ..model.samples import input_elements
-from .step import Metric, Step, batch_sizes, with_workload
+from .batch import UNKNOWN_BATCH, batch_sizes
+from .step import Metric, Step, with_workload
 from .timing import CALLS_FOR_P99, Rotation, batch_for, sample_until_tight, shuffled, warm_up
 from .under_load import served_figures, served_once
 from ..records.metrics import ShapeTiming, SpeedRecord
@@ -145,7 +145,6 @@ class Stopwatch:
             and (batch := batch_for(latency_s, self.timer.clock)) > 1
         ):
             self.timer.batch_calls(batch)
-            self.notes.append(f"A call is too short for the clock, so each sample is a mean of {batch}, hiding tails.")
         self.latency_s = latency_s * self.timer.batch  # of one sample
         for listener in step.work.listeners:
             listener.look()
@@ -174,22 +173,35 @@ def _doubts(watch: Stopwatch) -> list[str]:
     notes = watch.notes + list(dict.fromkeys(note for feed in step.feeds for note in feed.doubts()))
     notes += watch.load.doubts(1 if place.is_accelerator else torch.get_num_threads())
     notes += [note for listener in step.work.listeners for note in listener.doubts()]
-    if not step.options.setup.batch_size and batch_size_is_doubtful(step.model, step.sample):
-        notes.append(f"Throughput takes the batch size to be {batch_sizes(step)[0]}. Check `batch_size=`.")
+
     return notes + card_doubts(place)
+
+
+def _with_reasons(speed: SpeedRecord, calls_in_sample: int = 1) -> SpeedRecord:
+    "`speed`, without the figures that could not be told, and with the reason for each."
+    reasons = [speed.reason]
+    if isnan(speed.batch_size):
+        reasons.append(UNKNOWN_BATCH)
+    if calls_in_sample > 1:
+        reasons.append(f"A call is too short for the clock, so it was timed {calls_in_sample} at a time, with no tail.")
+        speed = replace(speed, p90_ms=nan, p99_ms=nan, std_ms=nan)
+    return replace(speed, reason=" ".join(filter(None, reasons)))
 
 
 def speed_record(watch: Stopwatch, samples_s: list[float], is_whole: bool = True) -> SpeedRecord:
     "The record for the samples that the stopwatch's timer gave. A part of a run is not judged for its length."
-    step, samples_ms = watch.step, np.round(1e3 * np.array(samples_s), 7)  # finer than any clock
-    used, sizes, is_on_card = (
-        watch.rotation.log if watch.rotation else [0] * len(samples_s),
-        batch_sizes(step),
-        step.work.place.is_accelerator,
-    )
-    speed, notes = speed_of(samples_ms, mean_of([sizes[index] for index in used])), _doubts(watch)
+    step = watch.step
+    samples_ms = np.round(1e3 * np.array(samples_s), 7)  # finer than any clock
+    used = watch.rotation.log if watch.rotation else [0] * len(samples_s)
+    is_on_card = step.work.place.is_accelerator
+    notes = _doubts(watch)
+    sizes = batch_sizes(step)  # only now, since it may call the model
+    speed = speed_of(samples_ms, mean_of([sizes[index] for index in used]))
     shapes, relative = by_shape([step.feeds[index] for index in used], samples_ms)
-    notes += unseen_doubts(len(set(used)), len(step.feeds)) + sample_doubts(relative) if is_whole else []
+    if is_whole:
+        notes += unseen_doubts(len(set(used)), len(step.feeds)) + sample_doubts(relative)
+    if is_on_card:
+        notes.append(NOT_PROFILED)
     kept = 1 if step.options.effort.steps or not is_whole else ceil(len(samples_ms) / KEPT_SAMPLES)
     speed = replace(
         speed,
@@ -202,10 +214,10 @@ def speed_record(watch: Stopwatch, samples_s: list[float], is_whole: bool = True
         samples_ms=tuple(samples_ms[::kept].tolist()),
         shapes=shapes,
         yardstick_ms=watch.yardstick.median_ms(),
-        notes=(*notes, *[NOT_PROFILED] * is_on_card),
+        notes=tuple(notes),
         **{name: value for listener in step.work.listeners for name, value in listener.figures().items()},
     )
-    return with_workload(step, speed)
+    return with_workload(step, _with_reasons(speed, watch.timer.batch))
 
 # %% ../../nbs/profilers/09_speed.ipynb #d442935a
 def _served_record(step: Step, workload: Serving) -> SpeedRecord:
@@ -221,7 +233,7 @@ def _served_record(step: Step, workload: Serving) -> SpeedRecord:
     if not served.is_overloaded and (shortfall := speed._shortfall("p99_ms")):
         notes.append(f"The p99 is rough. {shortfall}")
     return replace(
-        speed,
+        _with_reasons(speed),
         prepare_ms=step.first.prepare_ms,
         first_call_ms=step.first.length_ms,
         matches_eager=step.first.matches_eager,

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LONG_CALL_S', 'FirstCall', 'Memo', 'Step', 'loader', 'survey', 'typical_step', 'survey_doubts', 'Metric',
-           'with_workload', 'batch_sizes', 'resident_tensors']
+           'with_workload', 'resident_tensors']
 
 # %% ../../nbs/profilers/01_step.ipynb #d22667fb
 import time
@@ -56,6 +56,7 @@ class Memo:
     served: Served | None = None
     serving_notes: tuple[str, ...] = ()
     coverage: dict[object, Any] = field(default_factory=dict)
+    batch_dims: dict[bool, int | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,13 +130,16 @@ class Step:
 def loader(step: Step) -> Callable[[int], Callable[[], object]]:
     "A function that gets the call on the sample with that index ready."
     calls: dict[int, Callable[[], object]] = {}
+    place = step.work.place
+    first, *others = step.feeds
+    is_edited = first.settle()
+    for feed in others:  # comparing values between calls would cost time and energy
+        feed.expect(edits=is_edited)
 
     def load(index: int) -> Callable[[], object]:
-        feed, place = step.feeds[index], step.work.place
-        if index in calls:
-            feed.settle()
-        else:
-            feed.reset()
+        feed = step.feeds[index]
+        feed.reset()
+        if index not in calls:
             calls[index] = place.to_completion(step.work.bind(feed.sample))
         place.synchronize()
         return calls[index]
@@ -201,12 +205,8 @@ class Metric(ABC):
 
 def with_workload(step: Step, record: _RecordT) -> _RecordT:
     "`record`, with the figures that the step's workload adds."
-    return replace(record, **step.work.figures_for(record, mean_of(batch_sizes(step))))
-
-
-def batch_sizes(step: Step) -> list[int]:
-    "For each sample, the batch size that the user gave, or else that the sample shows."
-    return [step.options.setup.batch_size or find_batch_size(feed.sample) for feed in step.feeds]
+    sizes = [step.options.setup.batch_size or find_batch_size(feed.sample) for feed in step.feeds]
+    return replace(record, **step.work.figures_for(record, mean_of(sizes)))
 
 
 def resident_tensors(step: Step) -> list[Tensor]:

@@ -19,20 +19,31 @@ from ..base.queueing import ALONE, Traffic
 from ..base.served import Served
 from ..base.units import format_ms, significant
 from ..model.feeding import Feed
+from ..model.model_file import ModelFile
 from ..options import MAX_TIME_S
+from .batch import batch_dim
 from .step import Step, loader, survey
 from .timing import warm_up
 from ..sensors.load import Load
-from ..workloads.serving import Serving, joined, kinds_of
+from ..workloads.serving import Serving, joined, kinds_by_shape
 
 # %% ../../nbs/profilers/21_under_load.ipynb #9621a813
+def _kinds(step: Step, workload: Serving) -> list[int]:
+    "Which samples can be joined. None can, unless the model keeps the rows of a batch apart."
+    kinds = kinds_by_shape([feed.sample for feed in step.feeds])
+    can_run = step.prepared or not isinstance(step.model, ModelFile)
+    if workload.max_batch > 1 and can_run and batch_dim(step, is_resized=True) != 0:
+        return [ALONE] * len(kinds)
+    return kinds
+
+
 class StepServer:
     "One replica of a step."
 
     def __init__(self, step: Step) -> None:
         assert isinstance(workload := step.options.setup.workload, Serving)
         self.step, self.workload, self.single, effort = step, workload, loader(step), step.options.effort
-        self.kinds = kinds_of(step.model, [feed.sample for feed in step.feeds])
+        self.kinds = _kinds(step, workload)
         for one in survey(step, limit_s=0):
             one.call()
         for one in full_batches(step).each():
@@ -62,8 +73,12 @@ class StepServer:
 
     def doubts(self) -> list[str]:
         "A note if batching was asked for and cannot be done."
-        note = "Some requests cannot be joined, and ran alone: each tensor must have the batch as its first dimension."
-        return [note] * (self.workload.max_batch > 1 and ALONE in self.kinds)
+        if self.workload.max_batch == 1 or ALONE not in self.kinds:
+            return []
+        return [
+            "Some requests cannot be joined, and ran alone: each tensor must have the batch as its first dimension. "
+            "If they do and the outputs do not show it, pass `batch_size=`."
+        ]
 
 
 def full_batches(step: Step, every_size: bool = False) -> Step:
@@ -71,7 +86,7 @@ def full_batches(step: Step, every_size: bool = False) -> Step:
     if not isinstance(workload := step.options.setup.workload, Serving) or workload.max_batch == 1:
         return replace(step, feeds=())
     samples = [feed.sample for feed in step.feeds]
-    return replace(step, feeds=tuple(map(Feed, workload.batches(samples, kinds_of(step.model, samples), every_size))))
+    return replace(step, feeds=tuple(map(Feed, workload.batches(samples, _kinds(step, workload), every_size))))
 
 # %% ../../nbs/profilers/21_under_load.ipynb #76d08d10
 _REQUESTS_WANTED, _LONGEST_S, _MOST_REQUESTS = 1000, 10.0, 200_000

@@ -27,11 +27,9 @@ from ..model.storages import stored_bytes
 from ..records.metrics import EnergyRecord, MemoryRecord, SpeedRecord
 from ..records.record import Record
 from .phases import Phases
-from .work import Forward, Work, Workload
+from .work import Forward, Work, Workload, seed_generators
 
 # %% ../../nbs/workloads/04_generation.ipynb #5a3574d2
-_DECODING = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
-_SHORTCUTS = ("penalty_alpha", "prompt_lookup_num_tokens")
 _ENDINGS = ("max_time", "stop_strings", "max_length", "min_length", "max_new_tokens", "min_new_tokens")
 
 
@@ -47,10 +45,17 @@ def _without_endings(config: Any) -> Any:
     return config
 
 
-def _keywords(model: Any, sample: Inputs, new_tokens: int) -> dict[str, Any]:
+def _setting(name: str, model: Any, sample: Inputs) -> Any:
+    "What `generate` will use for a setting, or None for its default."
+    configs = (sample.kwargs.get("generation_config"), getattr(model, "generation_config", None))
+    values = [sample.kwargs.get(name), *(getattr(config, name, None) for config in configs)]
+    return next((value for value in values if value is not None), None)
+
+
+def _keywords(model: Any, sample: Inputs, new_tokens: int, may_compile: bool = True) -> dict[str, Any]:
     config = _config_of(model, sample)
-    keywords: dict[str, Any] = _DECODING | {name: None for name in _SHORTCUTS if getattr(config, name, None)}
-    if hasattr(config, "disable_compile"):
+    keywords: dict[str, Any] = {}
+    if hasattr(config, "disable_compile") and not may_compile:
         keywords["disable_compile"] = True
     if config is not None and config.pad_token_id is None and config.eos_token_id is not None:
         keywords["pad_token_id"] = one_or_many("eos", config.eos_token_id)[0]  # as `generate` would, with a warning
@@ -73,7 +78,11 @@ class _GenerationWork(Work):
 
     def bind(self, sample: Inputs) -> Callable[[], Any]:
         model: Any = self.model
-        keywords, forward, tokens = _keywords(model, sample, self.new_tokens), self.forward or model.forward, 0
+        keywords = _keywords(model, sample, self.new_tokens, may_compile=not (self.forward or self.is_rehearsal))
+        forward = self.forward or model.forward
+        is_random = _setting("do_sample", model, sample)
+        sequences = _setting("num_return_sequences", model, sample) or 1  # for each prompt
+        tokens = 0
         replaced = {"forward": forward, "generation_config": _without_endings(_config_of(model, Inputs()))}
         own_processors = keywords.pop("logits_processor", None) or ()
 
@@ -82,12 +91,17 @@ class _GenerationWork(Work):
             if (tokens := tokens + 1) == 1:
                 self.phases.end_phase()
             elif tokens > self.new_tokens:
-                raise UnsupportedDeviceError("`generate` starts over, as for a new segment, so its work is not fixed.")
+                raise UnsupportedDeviceError(
+                    "`generate` starts over, as for a new segment, or guesses tokens ahead, so its work is not fixed. "
+                    "To time it whole, measure a function that calls it."
+                )
             return scores
 
         def generate() -> object:
             nonlocal tokens
             tokens = 0
+            if is_random:
+                seed_generators(self.place)
             self.phases.begin()
             with self.autocast(), attributes_replaced(model, **replaced):
                 output = model.generate(*sample.args, **keywords, logits_processor=[*own_processors, on_token])
@@ -97,7 +111,7 @@ class _GenerationWork(Work):
             parts = output if isinstance(output, Mapping) else {}
             if self.phases.marked_calls is None:  # never in a call that is timed
                 self.latest["cache_bytes"] = stored_bytes(reachable_tensors(caches_in(output))) or nan
-                self.latest["tokens"] = self.new_tokens * keywords["num_return_sequences"]  # for each prompt
+                self.latest["tokens"] = self.new_tokens * sequences
             return parts.get("sequences", getattr(output, "sequences", output))[..., -self.new_tokens :]
 
         return generate
@@ -121,6 +135,7 @@ class Generation(Workload):
     "Exactly `new_tokens` tokens for each prompt, from a model with a Hugging Face `generate`."
 
     new_tokens: int = 32
+    is_batch_first = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "new_tokens", check_count("new_tokens", self.new_tokens, least=1))
@@ -134,12 +149,7 @@ class Generation(Workload):
             )
 
     def doubts(self, work: Work, sample: Inputs) -> list[str]:
-        config, usual, notes = _config_of(work.model, sample), _DECODING | dict.fromkeys(_SHORTCUTS), []
-        asked = {name: getattr(config, name, None) for name in usual if name not in sample.kwargs}
-        if dropped := [f"{name}={value!r}" for name, value in asked.items() if value not in (None, usual[name])]:
-            notes.append(
-                f"The generation config's {', '.join(dropped)} was not used. To use a setting, put it in the sample."
-            )
+        notes = []
         if endings := [name for name in _ENDINGS if name in sample.kwargs]:
             notes.append(
                 f"The sample's {', '.join(endings)} was not used: a step makes exactly {self.new_tokens} tokens."
