@@ -19,7 +19,7 @@ from .candidates import Candidate
 from .grid import Point
 from .measure import lists_options
 from .plan import Plan
-from .sweep import run_sweep, sweep
+from .sweep import options_for, run_sweep, sweep
 from ..base.checks import check_count, one_or_many
 from ..base.errors import BenchmarkError
 from ..base.progress import Progress
@@ -141,7 +141,7 @@ def sweep_batch_sizes(
     **kwargs: Any,  # `batch_size=` is that of `sample`, if the model's outputs do not show it
 ) -> Sweep:
     "Measure `model` at each batch size. Once one runs out of memory on a device, no larger one is tried there."
-    subject = Subject.of(model, sample, Options().updated(**kwargs))
+    subject = Subject.of(model, sample, options_for(store, kwargs))
     grid = {"batch_size": [check_count("sizes", size, least=1) for size in one_or_many("sizes", sizes)]}
     places = parse_devices(devices, subject.home())
     chosen = parse_metrics(metrics)
@@ -164,7 +164,8 @@ def sweep_threads(
 ) -> Sweep:
     "Measure `model` at each number of CPU threads."
     grid = {"threads": [check_count("counts", count, least=1) for count in one_or_many("counts", counts)]}
-    build = partial(_with_threads, Subject.of(model, sample, Options()))
+    # These options are never used, but they are part of every store's identity, so they must stay as they were.
+    build = partial(_with_threads, Subject.of(model, sample, Options().updated(steady_malloc=True)))
     return sweep(build, grid, metrics=metrics, devices=devices, **kwargs)
 
 

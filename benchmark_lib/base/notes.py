@@ -18,7 +18,7 @@ _STANDING = {  # how a note begins, and the words in a table that it explains
     "Energy is (estimated|measured)|An estimate, since|(RAPL|NVML) covers|The energy is for one request": "Energy",
     "CO2 is for": "CO2",
     ".* has an allocator of its own": "Peak memory",
-    "`process_mib` includes the other candidates": "Whole process",
+    "`process_mib` (is unknown, since|includes) the other candidates": "Whole process",
     "Parameters are read from the file": "Parameters",
     "The base is .*, and the head is|A training step's output is its loss|The choice was timed again": "",
     "The outputs are large, so|The INT8 file takes|INT8 covers the matrix": "",

@@ -112,6 +112,8 @@ def make_parser() -> ArgumentParser:
     add("--base", metavar="REV", help="the revision to hold the change to (default: main)")
     add("--head", metavar="REV", help="(default: the working tree, with its uncommitted edits)")
     add("--pythons", nargs=2, metavar=("BASE", "HEAD"), help="each side's own Python (default: this one)")
+    add("--prepare", metavar="COMMAND", help="a shell command that builds extensions, run in each revision")
+    add("--read-only", nargs="+", metavar="PATH", help="untracked data that both revisions share, and only read")
     add("--tolerance", type=float, help="the relative difference that counts as none (default: 0.02)")
     for flag, kind in (("--rtol", "relative"), ("--atol", "absolute")):
         add(flag, type=float, help=f"the {kind} difference that is allowed in the outputs")

@@ -9,8 +9,8 @@ __all__ = ['RunLoad', 'search_capacity', 'FindCapacity']
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -72,51 +72,126 @@ def _why_none(forecast: Forecast, limit_ms: float) -> str:
     return f"A request may wait {format_ms(wait_ms)} for a batch, so no rate keeps the limit. Lower `max_wait_ms`."
 
 # %% ../../nbs/jobs/12_capacity_search.ipynb #6bf7928d
-_MOST_LOADS, _LOAD_REQUESTS, _BROKEN = 4, 3000, 1.15
+_MOST_LOADS = 4
+_LOAD_REQUESTS = 3000
+_BROKEN = 1.15  # times the limit, which is more than chance gives at the true rate
+_MARGIN = 0.98  # or the next load would miss by a hair as well
 
 
-def search_capacity(run: RunLoad, traffic: MakeTraffic, replicas: int, limit_ms: float, limit_s: float) -> Capacity:
-    "The highest rate that keeps the limit, within about `limit_s` of real calls."
-    forecast = saturated = Forecast(_saturated(run, traffic, limit_s / 15), replicas, traffic)
-    loads, points, notes, confirmed = list[Served](), list[LoadPoint](), list[str](), False
-    rate, too_high, surprises = forecast.highest_rate(limit_ms), math.inf, list[LoadPoint]()
-    trial = rate or 0.1 * forecast.saturation_per_s * (replicas > 1)  # one replica may be quick enough alone
-    while trial and not confirmed and len(loads) < _MOST_LOADS and sum(load.length_s for load in loads) < 0.6 * limit_s:
-        count = min(math.ceil(trial * limit_s / 4), _LOAD_REQUESTS)
-        loads.append(served := run(traffic(trial, count, seed := typical_seed(forecast, trial, count)), None))
-        point = point_of(trial, served.latencies_s, "measured")
-        points.append(LoadPoint(rate_per_s=trial, source="measured") if served.is_overloaded else point)
-        is_explained, is_kept = bears_out(forecast, points[-1], count, seed), points[-1].p99_ms <= _BROKEN * limit_ms
-        confirmed = bool(rate) and is_explained and is_kept
-        if not (rate and is_explained):
-            surprises += points[-1:] * (not is_explained)
-            forecast, too_high = _corrected(saturated, loads), too_high if is_kept else trial
-            trial = rate = min(forecast.highest_rate(limit_ms), 0.9 * too_high)
-    for point in surprises[:1]:
+@dataclass
+class _Search:
+    saturated: Forecast
+    forecast: Forecast
+    limit_ms: float
+    rate_per_s: float  # the answer so far
+    loads: list[Served] = field(default_factory=list)
+    points: list[LoadPoint] = field(default_factory=list)
+    surprises: list[LoadPoint] = field(default_factory=list)
+    confirmed: bool = False
+
+    def broken_rates(self) -> list[float]:
+        "Those at which a real load was overloaded, or well over the limit."
+        return [point.rate_per_s for point in self.points if not point.p99_ms <= _BROKEN * self.limit_ms]
+
+    def try_load(self, run: RunLoad, rate_per_s: float, count: int) -> None:
+        "Run a real load, and move the answer as it says."
+        seed = typical_seed(self.forecast, rate_per_s, count)
+        served = run(self.forecast.traffic(rate_per_s, count, seed), None)
+        point = point_of(rate_per_s, served.latencies_s, "measured")
+        if served.is_overloaded:
+            point = LoadPoint(rate_per_s=rate_per_s, source="measured")
+        self.loads.append(served)
+        self.points.append(point)
+        is_explained = bears_out(self.forecast, point, count, seed)
+        self.confirmed = self.rate_per_s > 0 and is_explained and point.p99_ms <= self.limit_ms
+        if not is_explained:
+            self.surprises.append(point)
+        if not (is_explained and self.rate_per_s):
+            self.forecast = _corrected(self.saturated, self.loads)
+        if not self.confirmed:
+            self.rate_per_s = min([self.forecast.highest_rate(self.limit_ms), *self._ceilings()])
+
+    def _ceilings(self) -> Iterator[float]:
+        "For each load that missed the limit, the most that the answer may be."
+        for earlier, rate_per_s in enumerate(self.broken_rates()):
+            yield rate_per_s * (0.5 if earlier else 0.9)
+        for point in self.points:
+            if self.limit_ms < point.p99_ms <= _BROKEN * self.limit_ms:
+                expected_ms = p99_of(self.forecast.latencies_s(point.rate_per_s))
+                lowered = self.forecast.highest_rate(_MARGIN * expected_ms * self.limit_ms / point.p99_ms)
+                yield min(lowered, _MARGIN * point.rate_per_s)
+
+    def answer(self) -> float:
+        "Once a load has broken the limit, the simulation is believed no further than a real load has kept it."
+        broken = self.broken_rates()
+        if not broken:
+            return self.rate_per_s
+        kept = [p.rate_per_s for p in self.points if p.p99_ms <= self.limit_ms and p.rate_per_s < min(broken)]
+        if kept:
+            return max(kept)
+        return math.nan if self.rate_per_s else 0.0
+
+# %% ../../nbs/jobs/12_capacity_search.ipynb #e325b879
+def _notes(search: _Search) -> Iterator[str]:
+    for point in search.surprises[:1]:
         first = "was overloaded" if math.isnan(point.p99_ms) else f"had a p99 of {format_ms(point.p99_ms)}"
-        notes.append(
+        yield (
             f"The simulation and the real load disagreed: at {significant(point.rate_per_s)} requests a second it "
             f"{first}. The search went on from the calls that were measured under load."
         )
-    if rate and not confirmed:
-        notes.append(
-            "No real load confirmed this rate in the time allowed. Raise `max_time`, or use a quieter machine."
+    if search.answer() > 0 and not search.confirmed:
+        yield "No real load confirmed this rate in the time allowed. Raise `max_time`, or use a quieter machine."
+    for served in search.loads[-1:]:
+        count = len(served.latencies_s)
+        if count < calls_for(99):
+            yield f"The real load had only {count} requests, too few to show a rare stall. Raise `max_time`."
+        yield from lateness_doubts(served)
+
+
+def _capacity_of(search: _Search) -> Capacity:
+    forecast = search.forecast
+    rate = search.answer()
+    too_high = min(search.broken_rates(), default=math.inf)
+    if math.isnan(rate):
+        low, high = 0.0, too_high
+        lowest = significant(min(point.rate_per_s for point in search.points))
+        reason = (
+            f"No real load kept the limit of {format_ms(search.limit_ms)}, down to {lowest} requests a second, so the "
+            "capacity is unknown. Look for a stall in the model, use a quieter machine, or raise `max_time`."
         )
-    if loads and (count := len(loads[-1].latencies_s)) < calls_for(99):
-        notes.append(f"The real load had only {count} requests, too few to show a rare stall. Raise `max_time`.")
-    low, high = rate_interval(forecast, limit_ms, rate) if rate else (0.0, 0.0)
+    elif rate:
+        low, high = rate_interval(forecast, search.limit_ms, rate)
+        reason = ""
+    else:
+        low, high = 0.0, 0.0
+        reason = _why_none(forecast, search.limit_ms)
     return Capacity(
         rate_per_s=rate,
         low=low,
         high=min(high, too_high),
-        limit_ms=limit_ms,
+        limit_ms=search.limit_ms,
         service_ms=1e3 * statistics.fmean(forecast.services_s[1]),
         saturation_per_s=forecast.saturation_per_s,
-        confirmed=confirmed,
-        points=(*points, *forecast.curve()),
-        reason="" if rate else _why_none(forecast, limit_ms),
-        notes=(*notes, *(lateness_doubts(loads[-1]) if loads else ())),
+        confirmed=search.confirmed,
+        points=(*search.points, *forecast.curve()),
+        reason=reason,
+        notes=tuple(_notes(search)),
     )
+
+
+def search_capacity(run: RunLoad, traffic: MakeTraffic, replicas: int, limit_ms: float, limit_s: float) -> Capacity:
+    "The highest rate that keeps the limit, within about `limit_s` of real calls."
+    saturated = Forecast(_saturated(run, traffic, limit_s / 15), replicas, traffic)
+    search = _Search(saturated, saturated, limit_ms, saturated.highest_rate(limit_ms))
+    trial = search.rate_per_s
+    if not trial and replicas > 1:  # one replica may be quick enough alone
+        trial = 0.1 * saturated.saturation_per_s
+    while trial and not search.confirmed and len(search.loads) < _MOST_LOADS:
+        if sum(load.length_s for load in search.loads) >= 0.6 * limit_s:
+            break
+        search.try_load(run, trial, count=min(math.ceil(trial * limit_s / 4), _LOAD_REQUESTS))
+        trial = search.rate_per_s
+    return _capacity_of(search)
 
 # %% ../../nbs/jobs/12_capacity_search.ipynb #63180457
 @dataclass
@@ -145,5 +220,5 @@ class FindCapacity(Task):
             found = search_capacity(run, server.traffic, step.crew.size, self.limit_ms, step.options.effort.max_time)
             load.excuse(sum(others_cpu_s))
             busy = load.doubts(step.crew.size * (1 if step.work.place.is_accelerator else torch.get_num_threads()))
-        notes = (*step.first.notes, *server.doubts(), *found.notes, *busy, *sessions[0].subject.doubts(step))
-        return replace(found, device=step.work.place.name, notes=notes)
+        notes = (*step.first.notes, *server.doubts(), *found.notes, *busy)
+        return sessions[0].subject.qualified(step, replace(found, device=step.work.place.name, notes=notes))

@@ -21,11 +21,13 @@ from torch import Tensor, nn
 
 from ..backends.base import Eager, Prepared
 from ..backends.compiled import Compile, CompilerWatch
+from ..backends.cuda_graph import ensure_may_prepare
 from ..backends.exported import FileBackend
 from ..base.errors import BenchmarkError
 from ..core import ensure_not_replicated, is_quantized
 from ..devices.device import Device
 from ..devices.settings import changed_settings
+from ..devices.tf32 import float32_rounding
 from .events import Emit, Working, explain
 from .placement import ensure_ran_on_device, home_device, move_model
 from .subject import Subject
@@ -56,6 +58,7 @@ def model_for_backend(step: Step) -> Forward:
 def prepare(step: Step) -> Step:
     "`step` under its backend, with the time that took."
     backend, place = step.options.setup.backend, step.work.place
+    ensure_may_prepare(backend, step.owns_process)
     for name in backend.imports:
         import_module(name)
     started_s, feeds = time.perf_counter(), step.feeds + full_batches(step, every_size=backend.replays).feeds
@@ -214,7 +217,9 @@ class Session(_Placing):
         model = self.subject.model
         is_int8 = is_quantized(model) or any(type(t).__module__.startswith("torchao") for t in reachable_tensors(model))
         setup = self.subject.options.setup
-        return outputs_of(output, "int8" if is_int8 else setup.backend.rounds_to or setup.precision)
+        lowered = "int8" if is_int8 else setup.backend.rounds_to or setup.precision
+        rounding = float32_rounding(self.device or self.subject.home())
+        return outputs_of(output, lowered or rounding, samples=len(self.subject.samples))
 
     @contextmanager
     def warm(self) -> Iterator[Step]:

@@ -147,6 +147,14 @@ def _card_energy(step: Step) -> EnergyRecord:
     return replace(record, notes=(*record.notes, *doubts))
 
 
+def _without_resets(step: Step, record: EnergyRecord) -> EnergyRecord:
+    "`record` without the time that went on putting the sample back between calls."
+    timer = step.timer()
+    started_s = time.perf_counter()
+    share = sum(timer.round()) / (time.perf_counter() - started_s)
+    return replace(record, **{name: share * getattr(record, name) for name in ("joules", "energy_wh", "co2_eq_g")})
+
+
 class Energy(Metric):
     "Joules and CO2 for one step."
 
@@ -158,9 +166,9 @@ class Energy(Metric):
 
     def measure(self, step: Step) -> EnergyRecord:
         record = _card_energy(step) if step.work.place.is_accelerator else _host_energy(step)
-        resets = ("The energy includes putting the sample back after each call.",) * any(
-            feed.edited for feed in step.feeds
-        )
-        each = ("The energy is for one request, with its share of the idle time.",)
-        notes = record.notes + resets + each * isinstance(step.options.setup.workload, Serving)
-        return with_workload(step, replace(record, notes=notes))
+        if isinstance(step.options.setup.workload, Serving):
+            each = "The energy is for one request, with its share of the idle time."
+            record = replace(record, notes=(*record.notes, each))
+        elif any(feed.edited for feed in step.feeds):
+            record = _without_resets(step, record)
+        return with_workload(step, record)

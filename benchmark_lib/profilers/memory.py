@@ -11,6 +11,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate, pairwise
 from math import nan
 
@@ -34,9 +35,9 @@ from benchmark_lib.profilers.step import (
     with_workload,
 )
 from .under_load import full_batches
-from ..records.metrics import MemoryRecord
+from ..records.metrics import PEAK_FIGURES, MemoryRecord
 from ..sensors.graphs import watching_replays
-from ..sensors.host_memory import live_bytes, peak_resident_bytes
+from ..sensors.host_memory import live_bytes, peak_python_bytes, peak_resident_bytes
 from ..sensors.kineto import host_allocations
 
 # %% ../../nbs/profilers/10_memory.ipynb #8b3b4400
@@ -169,10 +170,18 @@ class _Look:
     process_growth_bytes: float = 0.0
     usages: list[Usage] = field(default_factory=list)  # none where the allocator is blind
     growth_bytes: float = 0.0
+    python_bytes: int = 0  # the peak in Python's and NumPy's allocators
+
+    def trace(self, call: Callable[[], object]) -> None:
+        "Make the call, and note that peak."
+        self.python_bytes = peak_python_bytes(call)
 
 
 def _single_look(step: Step, is_blind: bool) -> _Look | None:
-    look, timer, samples_s = _Look(), step.timer(), list[float]()
+    look = _Look()
+    samples_s: list[float] = []
+    timer = step.timer()
+    timer.call = partial(look.trace, timer.call)
 
     def call() -> None:
         look.process_bytes = peak_resident_bytes(lambda: samples_s.extend(timer.exactly(1)), step.owns_process)
@@ -198,12 +207,29 @@ def _full_look(step: Step, is_blind: bool) -> _Look:
     process_bytes = peak_resident_bytes(lambda: samples_s.extend(timer.round(length_s=_WINDOW_S)), step.owns_process)
     look = _Look(process_bytes, _process_growth_bytes(step, calls_per_window=len(samples_s)))
     if not is_blind:
+        step.feed.reset()
+        look.trace(timer.call)
+        step.feed.reset()
         look.usages = _usage(step, calls=2)
         look.growth_bytes = _growth_bytes(step, look.usages, statistics.median(samples_s))
     return look
 
 # %% ../../nbs/profilers/10_memory.ipynb #10728b1c
-_SHARED = "`process_mib` includes the other candidates, which shared the process."
+_SHARED = "`process_mib` is unknown, since the other candidates shared the process. To get it, use `benchmark`."
+_LEAST_PYTHON_BYTES = 2**18  # the Python objects of an ordinary call take less
+_LEAST_PYTHON_SHARE = 0.01
+
+
+def _left_out(step: Step, look: _Look, peak_bytes: float) -> str:
+    "What the peak leaves out, if anything."
+    if not step.work.place.is_accelerator:
+        if look.python_bytes > max(_LEAST_PYTHON_BYTES, _LEAST_PYTHON_SHARE * peak_bytes):
+            return f"the {format_bytes(look.python_bytes)} that a call holds in NumPy or Python"
+        if coverage_of(step).uses_other_threads:
+            return "what the model's other threads allocate"
+    if coverage_of(step).works_outside_torch:
+        return "any memory of the code outside torch that the model runs"
+    return ""
 
 
 def _memory_of(step: Step) -> MemoryRecord:
@@ -214,23 +240,32 @@ def _memory_of(step: Step) -> MemoryRecord:
     with watching_replays(step.work.place) as replayed:
         look = _single_look(step, bool(hidden)) if step.memo.first_call_s >= LONG_CALL_S else None
         look = look or _full_look(step, bool(hidden))
-    process_bytes, process_growth_bytes = look.process_bytes, look.process_growth_bytes
-    activation_bytes = cached_bytes = growth_bytes = nan
-    if not (hidden := hidden or _REPLAYED * bool(replayed)):
-        activation_bytes, growth_bytes = max(usage.peak_bytes for usage in look.usages), look.growth_bytes
-        cached_bytes = max(usage.cached_bytes for usage in look.usages)
-    peak_bytes = resident_bytes + activation_bytes
-    return MemoryRecord(
-        peak_mib=peak_bytes / MIB,
+    if replayed and not hidden:
+        hidden = _REPLAYED
+    record = MemoryRecord(
         weights_mib=weights_bytes / MIB,
-        activations_mib=activation_bytes / MIB,
-        reserved_mib=(peak_bytes + cached_bytes) / MIB,
-        process_mib=process_bytes / MIB,
-        growth_mib=growth_bytes / MIB,
-        process_growth_mib=process_growth_bytes / MIB,
+        process_mib=look.process_bytes / MIB,
+        process_growth_mib=look.process_growth_bytes / MIB,
         reason=hidden,
-        notes=tuple(_leak_doubts(growth_bytes, process_growth_bytes, not step.work.place.is_accelerator)),
     )
+    growth_bytes = nan if hidden else look.growth_bytes
+    notes = _leak_doubts(growth_bytes, look.process_growth_bytes, not step.work.place.is_accelerator)
+    if not hidden:
+        activation_bytes = max(usage.peak_bytes for usage in look.usages)
+        peak_bytes = resident_bytes + activation_bytes
+        record = replace(
+            record,
+            peak_mib=peak_bytes / MIB,
+            activations_mib=activation_bytes / MIB,
+            reserved_mib=(peak_bytes + max(usage.cached_bytes for usage in look.usages)) / MIB,
+            growth_mib=growth_bytes / MIB,
+        )
+        if left_out := _left_out(step, look, peak_bytes):
+            notes.append(f"The peak is a lower bound: it leaves out {left_out}. See `process_mib`.")
+            record = replace(record, lower_bounds=PEAK_FIGURES)
+    if step.shares_process:
+        record = replace(record, process_mib=nan, reason=f"{hidden} {_SHARED}".strip())
+    return replace(record, notes=tuple(notes))
 
 # %% ../../nbs/profilers/10_memory.ipynb #e18d50a6
 def call_peak_bytes(step: Step) -> float:
@@ -267,9 +302,4 @@ class Memory(Metric):
             doubts += ("The memory is that of one replica, in its largest call.",)
         record = with_workload(worst, _memory_of(worst))
         growth_mib = step.prepared.process_peak_growth_bytes / MIB if step.prepared else nan
-        record = replace(
-            record, process_peak_growth_mib=growth_mib, notes=record.notes + doubts + (_SHARED,) * step.shares_process
-        )
-        outside = "" if record.reason else coverage_of(worst).outside
-        note = f"{outside} The peak leaves out any memory used there; `process_mib` has it."
-        return replace(record, notes=(*record.notes, *[note] * bool(outside)))
+        return replace(record, process_peak_growth_mib=growth_mib, notes=record.notes + doubts)

@@ -174,7 +174,7 @@ def _doubts(watch: Stopwatch) -> list[str]:
     notes += watch.load.doubts(1 if place.is_accelerator else torch.get_num_threads())
     notes += [note for listener in step.work.listeners for note in listener.doubts()]
 
-    return notes + card_doubts(place)
+    return notes + card_doubts(place, in_worker=step.owns_process)
 
 
 def _with_reasons(speed: SpeedRecord, calls_in_sample: int = 1) -> SpeedRecord:
@@ -237,7 +237,7 @@ def _served_record(step: Step, workload: Serving) -> SpeedRecord:
         prepare_ms=step.first.prepare_ms,
         first_call_ms=step.first.length_ms,
         matches_eager=step.first.matches_eager,
-        notes=(*notes, *card_doubts(step.work.place)),
+        notes=(*notes, *card_doubts(step.work.place, in_worker=step.owns_process)),
         **{name: value for listener in step.work.listeners for name, value in listener.figures().items()},
     )
 

@@ -72,7 +72,7 @@ def plot_capacity(found: CapacityData) -> "Figure":
             latencies_ms, text = [getattr(p, f"{name}_ms") for p in points], f"{name}, {points[0].source}"
             axes.plot([p.rate_per_s for p in points], latencies_ms, style, color=colour, label=text)
     axes.axhline(found.limit_ms, color="black", linewidth=1, label=f"limit of {format_ms(found.limit_ms)}")
-    if found.rate_per_s:
+    if found.rate_per_s > 0:
         axes.axvspan(found.low, found.high, color=GREY, alpha=0.15, linewidth=0, label="95% interval")
         axes.axvline(found.rate_per_s, color=GREY, linewidth=1)
     if found.confirmed:

@@ -53,4 +53,5 @@ def page_of(report: Report, figures: Sequence[Any], results: Sequence[Any]) -> s
     "A self-contained HTML page."
     images = [base64.b64encode(figure._repr_png_()).decode() for figure in figures]
     sections = {"Setup": _merged([r.setup for r in results]), "Environment": _merged([r.environment for r in results])}
+    sections["Environment"].pop("host", None)  # an older file holds the machine's real name
     return str(template(_PAGE).render(report=report, images=images, sections=sections))
