@@ -165,7 +165,7 @@ def energy(device: Device, workload: tuple[nn.Module, Tensor] | None = None) -> 
 # %% ../../nbs/api/17_selftest.ipynb #1a3195d3
 def int8_guard(device: Device) -> Check:
     "An INT8 model is refused by an accelerator, and still counted."
-    if not hasattr(getattr(torch.ao, "quantization", None), "quantize_dynamic"):
+    if not has_eager_int8():
         return Check("skipped", note="This torch cannot make an INT8 model.")
     if torch.backends.quantized.engine == "none":
         return Check("skipped", note="torch has no quantized engine selected here.")

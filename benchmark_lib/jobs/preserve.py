@@ -28,7 +28,7 @@ from ..devices.settings import apply_settings, read_settings
 from ..model.feeding import is_plain, refill, same_bits
 from ..model.private.names import tensor_tables, write_count
 from ..model.private.reducers import is_parameter_subclass, reduce_parameter
-from ..model.private.torchscript import script_attributes
+from ..model.private.torchscript import is_script, script_attributes
 from ..model.reach import reachable
 from ..model.storages import stored_bytes
 from ..sensors.host_memory import free_bytes
@@ -83,7 +83,7 @@ def _restore_script(module: Any, attributes: dict[str, object]) -> None:
 def _keep_module(module: nn.Module, undo: ExitStack, seen: set[int]) -> None:
     undo.callback(object.__setattr__, module, "__class__", type(module))
     _keep_containers(vars(module), undo, seen)
-    if isinstance(module, torch.jit.ScriptModule):
+    if is_script(module):
         undo.callback(_restore_script, module, script_attributes(module))
 
 # %% ../../nbs/jobs/01_preserve.ipynb #2d1e5478
@@ -121,7 +121,7 @@ def _modules_in(attributes: dict[str, Any]) -> dict[int, Any]:
 def _use_stand_ins(modules: list[nn.Module], back_up: bool, trains: bool) -> None:
     "Replace lazy and subclassed weights, which `.to()` and the first call rebuild beyond repair."
     stand_ins: dict[int, Any] = {}
-    for module in (module for module in modules if not isinstance(module, torch.jit.ScriptModule)):
+    for module in (module for module in modules if not is_script(module)):
         for table in tensor_tables(module):
             for name, tensor in table.items():
                 if tensor is None or type(tensor) in (Tensor, nn.Parameter):

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from ..base.origins import is_user_function, is_user_module
 from .private.names import forward_hooks, tensor_tables
-from .private.torchscript import script_attributes, script_method_owner
+from .private.torchscript import is_script, script_attributes, script_method_owner
 
 # %% ../../nbs/model/00_reach.ipynb #c576af58
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -61,7 +61,7 @@ def captured(function: FunctionType) -> list[object]:
 # %% ../../nbs/model/00_reach.ipynb #f58b0276
 def attributes_of(module: nn.Module) -> dict[str, Any]:
     "A module's own parameters, buffers and other attributes, without its submodules and hooks."
-    if isinstance(module, torch.jit.ScriptModule):
+    if is_script(module):
         return script_attributes(module)
     plain = {
         name: value

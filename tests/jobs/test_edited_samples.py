@@ -6,9 +6,10 @@ from argparse import Namespace
 from collections import deque
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from helpers import QUICK, quick_benchmark
+from helpers import QUICK, all_nan, quick_benchmark, spin
 from torch import nn
 
 import benchmark_lib as bl
@@ -36,6 +37,7 @@ EDITS = {  # the sample, and a change that is only possible, or only passes, on 
     "callable with slots": (Cursor, lambda x: x() == 1),
     "file": (lambda: io.BytesIO(b"ab"), lambda x: x.read() == b"ab"),
     "expanded": (lambda: torch.ones(1).expand(3), lambda x: x.all() and not x.fill_(0).any()),
+    "data frame": (lambda: pd.DataFrame({"a": [1], "b": [2]}), lambda x: x.pop("a").item() == 1),
     "list": (lambda: [1, 2], lambda x: x.pop() == 2),
     "set": (lambda: {1}, lambda x: x.pop() == 1),
     "deque in a dict": (lambda: {"queue": deque([1])}, lambda x: x["queue"].popleft() == 1),
@@ -63,15 +65,52 @@ def test_a_model_that_leaves_its_sample_alone_pays_nothing():
 
 
 @pytest.mark.parametrize("isolate", [True, False])
-def test_an_iterator_that_is_used_up_is_named(isolate):
+def test_an_iterator_that_is_used_up_gives_no_figures(isolate):
     result, _ = quick_benchmark(sum, iter([1, 2]), isolate=isolate)
-    assert all("uses up a list_iterator" in record.notes[0] for record in (result.compute, result.speed["cpu"]))
+    for record in (result.compute, result.speed["cpu"], result.memory["cpu"], result.energy["cpu"]):
+        assert all_nan(record) and "uses up a list_iterator" in record.reason
 
 
-def test_an_edit_that_begins_late_is_noted():
+def test_an_edit_that_begins_late_gives_no_figures():
     calls = []
-    speed = bl.measure_speed(lambda x: calls.append(1) or len(calls) < 5 or x.add_(1), torch.ones(1), steps=9)
-    assert any("other data" in note for note in speed.notes)
+    with pytest.raises(bl.BenchmarkError, match="other data"):
+        bl.measure_speed(lambda x: calls.append(1) or len(calls) < 5 or x.add_(1), torch.ones(1), steps=9)
+
+
+@pytest.mark.parametrize("name", ["scaled", "through .data", "through numpy", "array"])
+def test_an_edit_is_undone_in_each_of_many_samples(name):
+    make, edit = EDITS[name]
+
+    def model(x):
+        assert edit(x), "not the sample"
+
+    assert bl.measure_speed(model, bl.Samples([make() for _ in range(3)]), steps=9, isolate=False).calls == 9
+
+
+def test_a_hidden_edit_to_some_samples_gives_no_figures():
+    samples = bl.Samples([torch.ones(1), torch.ones(2)])
+    with pytest.raises(bl.BenchmarkError, match="other data"):
+        bl.measure_speed(lambda x: x.data[1:].add_(1), samples, steps=9, isolate=False, batch_size=1)
+
+
+def test_no_sample_is_compared_between_timed_calls(monkeypatch):
+    step = Step.of(torch.neg, bl.Samples([torch.ones(2) for _ in range(5)]))
+    step.call()
+    timer = step.timer()
+    monkeypatch.setattr(torch, "equal", lambda *_: pytest.fail("compared"))
+    assert len(timer.exactly(15)) == 15
+
+
+def test_the_energy_leaves_out_putting_the_sample_back():
+    class SlowToRefill(list):
+        def extend(self, items):
+            spin(0.01)
+            super().extend(items)
+
+    def joules(kind):
+        return bl.measure_energy(lambda x: (spin(0.002), x.pop()), kind([1]), isolate=False, threads=1).joules
+
+    assert joules(SlowToRefill) < 4 * joules(list)  # it would be six times
 
 
 def test_using_up_the_input_changes_neither_the_count_nor_the_race():

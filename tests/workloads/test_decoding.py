@@ -1,5 +1,6 @@
 """What `Generation` does with a model's own settings, and fp16 training."""
 
+import copy
 import logging
 
 import pytest
@@ -20,13 +21,12 @@ def gpt(**generation):
 
 
 @pytest.mark.parametrize("setting", [{"num_beams": 3}, {"use_cache": False}], ids=str)
-def test_a_setting_is_obeyed_in_the_sample_and_named_in_the_config(setting):
-    greedy, obeyed, overridden = (
+def test_a_setting_is_obeyed_in_the_sample_and_in_the_config(setting):
+    greedy, in_sample, in_config = (
         bl.benchmark(model, {"input_ids": IDS, **given}, metrics=("compute", "speed"), **OPTIONS)
         for model, given in ((gpt(), {}), (gpt(), setting), (gpt(**setting), {}))
     )
-    assert obeyed.compute.macs > greedy.compute.macs == overridden.compute.macs
-    assert all(next(iter(setting)) in record.notes[0] for record in (overridden.compute, overridden.speed["cpu"]))
+    assert in_config.compute.macs == in_sample.compute.macs > greedy.compute.macs
     assert greedy.environment["version.transformers"] == transformers.__version__
 
 
@@ -41,12 +41,22 @@ def test_token_zero_is_no_padding_and_a_length_in_the_config_is_not_warned_of(ca
     assert "_length" not in caplog.text and model.generation_config.max_length == 30
 
 
-def test_eager_generation_does_not_compile_itself(monkeypatch):
+def test_generation_compiles_itself_where_the_users_own_call_would(monkeypatch):
     settings = transformers.CompileConfig()
     settings._compile_all_devices = True
-    model = gpt(cache_implementation="static", compile_config=settings)
-    monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("compiled"))
-    assert bl.benchmark(model, IDS, metrics="speed", strict=True, **OPTIONS).speed["cpu"].tokens_per_s > 0
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda call, **_: compiled.append(call) or call)
+    for config, count in [({"disable_compile": True}, 0), ({}, 1)]:
+        model = gpt(cache_implementation="static", compile_config=settings, **config)
+        assert bl.benchmark(model, IDS, metrics="speed", strict=True, **OPTIONS).speed["cpu"].tokens_per_s > 0
+        assert len(compiled) == count
+
+
+def test_a_model_that_samples_agrees_with_its_copy_and_counts_every_sequence():
+    model = gpt(do_sample=True, num_return_sequences=3)
+    found = bl.compare({"one": model, "copy": copy.deepcopy(model)}, IDS, metrics="speed", **OPTIONS)
+    speed = found.results["copy"].speed["cpu"]
+    assert found.agreement["copy"].agrees and speed.tokens_per_s == pytest.approx(3 * 4 * 1e3 / speed.mean_ms)
 
 
 def test_an_encoder_that_is_not_compiled_is_named():
