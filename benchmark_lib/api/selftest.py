@@ -26,6 +26,7 @@ from .measure import benchmark, measure_energy, measure_memory, measure_speed
 from ..base.errors import BenchmarkError
 from ..base.progress import Progress
 from ..base.units import MIB, format_mib, format_ms, format_si
+from ..core import has_eager_int8
 from ..devices.device import Device
 from ..devices.environment import describe_environment, describe_machine
 from ..jobs.events import explain

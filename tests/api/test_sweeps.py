@@ -387,7 +387,9 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize(("source", "isolate"), [*((name, False) for name in SOURCES), ("file", True), ("variable", True)])
+@pytest.mark.parametrize(
+    ("source", "isolate"), [*((name, False) for name in SOURCES), ("file", True), ("variable", True)]
+)
 def test_a_point_is_measured_again_when_what_it_read_has_changed(source, isolate, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NET_WIDTH", "0")

@@ -36,7 +36,9 @@ def test_a_baseline_from_other_hardware_or_inputs_is_no_evidence(baseline):
     moved = replace(baseline, environment=baseline.environment | {"cpu": "Z80"})
     assert outcome(moved, baseline=baseline) == "inconclusive"
     assert outcome(replace(moved, speed={}), baseline=baseline) == "pass"
-    assert outcome(replace(baseline, setup=baseline.setup | {"inputs": "float32[1]"}), baseline=baseline) == "inconclusive"
+    assert (
+        outcome(replace(baseline, setup=baseline.setup | {"inputs": "float32[1]"}), baseline=baseline) == "inconclusive"
+    )
 
 
 def test_a_bound_can_break_a_limit_and_never_keep_one(baseline):
