@@ -22,7 +22,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..base.units import format_count
 from ..devices.settings import changed_settings
 from ..model.model_file import ModelFile
-from ..model.private.names import declared_op_name
+from ..model.private.names import declared_op_name, ops_unwatched
 from ..model.private.torchscript import graph_nodes, is_script
 from ..model.reach import reachable
 from .chance import DRAWS, Draw
@@ -114,7 +114,9 @@ class MacCounter(OpWatcher):
                 args = [self._without_padding(arg) for arg in args]
             is_complex = any(isinstance(arg, Tensor) and arg.is_complex() for arg in args)
             try:
-                self._add(name, int(formula(args, output)) * (4 if is_complex else 1))  # real products in a complex one
+                with ops_unwatched():  # a formula may unpack a weight, which is no work of the model's
+                    macs = int(formula(args, output))
+                self._add(name, 4 * macs if is_complex else macs)  # four real products make a complex one
             except (RuntimeError, TypeError, AttributeError):  # a layout that it does not know
                 self.uncounted.add(name)
 

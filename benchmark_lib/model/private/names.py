@@ -6,14 +6,14 @@
 __all__ = ['HIDDEN_SWITCHES', 'tensor_tables', 'every_child', 'forward_hooks', 'hookless_twin', 'write_count', 'coo_parts',
            'fused_attention', 'script_class_name', 'declared_op_name', 'schema_arguments', 'cudnn_version',
            'is_in_bad_fork', 'next_node_number', 'running_node', 'profiler_is_running', 'ops_unrecorded',
-           'DispatchMode', 'dynamo_counts', 'dynamo_backend', 'inductor_modes', 'compile_package', 'load_package',
-           'is_flat_package', 'is_compiled']
+           'ops_unwatched', 'DispatchMode', 'dynamo_counts', 'dynamo_backend', 'inductor_modes', 'compile_package',
+           'load_package', 'is_flat_package', 'is_compiled']
 
 # %% ../../../nbs/model/private/00_names.ipynb #bcbaac1b
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -117,6 +117,12 @@ def ops_unrecorded() -> Iterator[None]:
         yield
     finally:
         torch.autograd._enable_record_function(True)
+
+
+def ops_unwatched() -> AbstractContextManager[object]:
+    "A context whose ops no dispatch mode sees."
+    unwatched: AbstractContextManager[object] = torch.utils._python_dispatch._disable_current_modes()
+    return unwatched
 
 
 class DispatchMode(TorchDispatchMode):
