@@ -13,6 +13,7 @@ from .candidates import Candidate, subject_of
 from .entrants import Entrant, score_of, with_drop
 from .heats import Heat, obstacle_to_racing, speedups_of
 from .measure import lists_options
+from ..backends.keeping import check_keeps
 from ..base.checks import check_positive
 from ..base.progress import Progress
 from ..files.text import FilePath
@@ -60,6 +61,8 @@ def compare(
     tolerance = check_positive("tolerance", tolerance)
     options = Options(Setup(rtol=rtol, atol=atol)).updated(max_time=max_time, **kwargs)
     subjects = {name: subject_of(entry, sample, options) for name, entry in candidates.items()}
+    models = [entry.model if isinstance(entry, Candidate) else entry for entry in candidates.values()]
+    check_keeps([subject.options.setup.backend for subject in subjects.values()], models)
     usual = parse_metrics(metrics), parse_devices(devices, next(iter(subjects.values())).home())
     may_grow = max_time is RACE_TIME_S and next(iter(subjects.values())).options.effort == options.effort
     obstacle, entrants = obstacle_to_racing([*subjects.values()]), list[Entrant]()

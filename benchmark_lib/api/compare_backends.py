@@ -27,7 +27,9 @@ from ..workloads.work import PRECISIONS, Forward, Inference
 
 # %% ../../nbs/api/05_compare_backends.ipynb #3b0ad873
 def _recommend(name: str, setup: Setup, device: Device) -> str:
-    lines, output = setup.backend.code(device.torch_device)
+    lines, output = setup.backend.in_process(setup.threads).code(device.torch_device)
+    if setup.threads:
+        lines = [f"torch.set_num_threads({setup.threads})", *lines]
     contexts = ["torch.no_grad()"]
     if setup.precision:
         uncached = ", cache_enabled=False" * setup.backend.replays  # a replay would read casts that have been freed
@@ -60,7 +62,7 @@ def compare_backends(
     **kwargs: Any,
 ) -> Comparison:
     "Try a model under each backend and precision, and name the fastest whose outputs agree."
-    base = Setup(workload=kwargs.get("workload", Inference()))
+    base = Setup(workload=kwargs.get("workload", Inference()), threads=kwargs.get("threads"))
     target = Subject.of(model, sample, Options()).home() if device is None else Device.parse(device)
     if overlap := {"backend", "precision", "devices"} & set(kwargs):
         raise TypeError(f"Use `backends=`, `precisions=` and `device=` here, not `{overlap.pop()}=`.")

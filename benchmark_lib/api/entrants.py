@@ -63,7 +63,8 @@ class Entrant:
         tasks, brief = [*map(Measure, self.metrics), Answer()], {"warmup": 0, "steps": 1}
         self.is_brief = will_race = will_race and any(isinstance(metric, Speed) for metric in self.metrics)
         if will_race and self._may_wait_for_its_backend():
-            self.waiting = [task for task in tasks if task.needs_backend and task.name != "speed"]
+            setup = self.subject.options.setup
+            self.waiting = [task for task in tasks if task.depends_on_backend(setup) and task.name != "speed"]
             self.outcome = self.run([t for t in tasks if t not in self.waiting], self.devices, backend="eager", **brief)
             self.is_prepared = any(r.status not in ("ok", "skipped") for r in self.outcome.records.values())
         if self.is_prepared:
@@ -118,20 +119,13 @@ def score_of(entrant: Entrant, score: Callable[[Any], Any]) -> Any:
     records = {key: record for key, record in entrant.outcome.records.items() if key[1]}
     ran = [d for d in entrant.devices if any(at == d.name and r.status == "ok" for (_, at), r in records.items())]
     changes = {"workload": Inference()} if entrant.subject.options.setup.workload.trains else {}
-
-    def scored_on(devices: list[Device]) -> Record:
-        return next(iter(entrant.run([Score(score, on_device=bool(devices))], devices, **changes).records.values()))
-
     if records and not ran:
-        first, outcome = next(iter(records.values())), Outcome()
+        first = next(iter(records.values()))
+        outcome = Outcome()
         outcome.fail([Score(score)], None, first.status, first.reason)
-        return outcome.records["score", None]
-    record = scored_on(ran[:1])
-    if record.status == "failed" and ran and ran[0].torch_device != (home := entrant.subject.home()).torch_device:
-        again = scored_on([])
-        note = f"The score was taken on {home.name}, since on {ran[0].name} it failed. {record.reason}"
-        return replace(again, notes=(*again.notes, note)) if again.status == "ok" else record
-    return record
+    else:
+        outcome = entrant.run([Score(score, on_device=bool(ran))], ran[:1], **changes)
+    return next(iter(outcome.records.values()))
 
 
 def with_drop(score: ScoreRecord, baseline: ScoreRecord) -> ScoreRecord:

@@ -6,6 +6,7 @@
 __all__ = ['AotInductor']
 
 # %% ../../nbs/backends/05_aot_inductor.ipynb #65f7a6b7
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,7 @@ from pathlib import Path
 import torch
 
 from .base import ensure_cpp_compiler
-from .exported import Bind, FileBackend, Signature, named_tensors
+from .exported import Bind, FileBackend, Signature, export_code, named_tensors
 from ..base.errors import UnsupportedDeviceError
 from ..files.text import FilePath
 from ..model.inputs import Inputs
@@ -39,14 +40,18 @@ class AotInductor(FileBackend):
         ensure_cpp_compiler()
 
     def write(self, model: Forward, signature: Signature, path: Path) -> list[str]:
-        if not isinstance(model, ModelFile):
-            flat, arguments, shapes = signature.export_arguments(model)
-            try:
-                program = torch.export.export(flat, arguments, dynamic_shapes=shapes)
-            except Exception as error:  # its errors have no base class of their own
-                cause = str(error).strip().partition("\n")[0]
-                raise UnsupportedDeviceError(f"The model cannot be exported: {cause}") from error
-            compile_package(program, str(path))
+        if isinstance(model, ModelFile):
+            if self.keep:
+                shutil.copyfile(model.path, path)
+            return []
+        flat, arguments, shapes = signature.export_arguments(model)
+        try:
+            program = torch.export.export(flat, arguments, dynamic_shapes=shapes)
+        except Exception as error:  # its errors have no base class of their own
+            cause = str(error).strip().partition("\n")[0]
+            raise UnsupportedDeviceError(f"The model cannot be exported: {cause}") from error
+        signature.ensure_left_free(program)
+        compile_package(program, str(path))
         return []
 
     def load(self, path: Path, device: torch.device, is_foreign: bool) -> Bind:
@@ -63,4 +68,4 @@ class AotInductor(FileBackend):
         return bind
 
     def code(self, device: torch.device) -> tuple[list[str], str]:
-        return [*self._file_code(), "model = torch._inductor.aoti_load_package(path)"], "model(*tensors)"
+        return [*export_code(self), "model = torch._inductor.aoti_load_package(path)"], "model(*tensors)"

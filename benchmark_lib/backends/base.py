@@ -11,7 +11,7 @@ import re
 import shutil
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from math import nan
@@ -21,6 +21,7 @@ import torch
 
 from ..base.errors import BenchmarkError, UnsupportedDeviceError
 from ..model.inputs import Inputs
+from ..records.metrics import SizeRecord
 from ..workloads.work import Forward, Inference, Listener, Workload
 
 # %% ../../nbs/backends/00_base.ipynb #c57bc88f
@@ -49,6 +50,15 @@ class Backend(ABC):
         "The precision that it lowers the model to on purpose, if it does."
         return None
 
+    @property
+    def may_change_weights(self) -> bool:
+        "Whether what it runs may have another size than the model."
+        return True
+
+    def in_process(self, threads: int | None, owns_process: bool = False) -> "Backend":
+        "This backend, told of the thread count that the user asked for, and of whether the process is a worker."
+        return self
+
     def code(self, device: torch.device) -> tuple[list[str], str]:
         "How a user would do the same: lines that set up, and an expression for the output, given `model` and `args`."
         lines = ["from benchmark_lib import Inputs", f"backend = {type(self).__name__}({self._arguments()})"]
@@ -75,6 +85,7 @@ class Eager(Backend):
     "The model as it is."
 
     name = "eager"
+    may_change_weights = False
 
     def prepare(self, model: Forward, samples: Sequence[Inputs], device: torch.device) -> Forward:
         return model
@@ -93,6 +104,8 @@ class Prepared:
     notes: tuple[str, ...] = ()
     listeners: tuple[Listener, ...] = ()
     process_peak_growth_bytes: float = nan  # from loading it and calling it on each shape
+    size: SizeRecord | None = None  # of the file that it runs, if that has other weights than the model
+    has_own_threads: bool = False  # a pool beside torch's, so that a torch op between its calls would slow both
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.restructure(self.call(*args, **kwargs))
@@ -116,13 +129,15 @@ def ensure_cpp_compiler() -> None:
 def bound_once(samples: Sequence[Inputs], bind: Callable[[Inputs], Callable[[], Any]]) -> Forward:
     "A callable that reuses what `bind` made for each of `samples`, as a program that keeps its buffers would."
 
-    def key(args: Iterable[object], kwargs: dict[str, object]) -> tuple[int, ...]:
-        return (*map(id, args), *map(id, kwargs.values()))
-
-    known = {key(sample.args, sample.kwargs): (sample, bind(sample)) for sample in samples}
+    known: dict[tuple[object, ...], Callable[[], Any]] = {}
+    for sample in samples:
+        known[(*map(id, sample.args), *sample.kwargs, *map(id, sample.kwargs.values()))] = bind(sample)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        found = known.get(key(args, kwargs))
-        return (found[1] if found else bind(Inputs(*args, **kwargs)))()
+        # This is timed, so it does as little as it can.
+        key = (*map(id, args), *kwargs, *map(id, kwargs.values())) if kwargs else tuple(map(id, args))
+        bound = known.get(key) or bind(Inputs(*args, **kwargs))
+        return bound()
 
+    vars(call)["samples"] = list(samples)  # holding them keeps their ids from being reused
     return call

@@ -85,6 +85,7 @@ class Compile(Backend):
     options: Mapping[str, Any] | None = None
 
     name = "compile"
+    may_change_weights = False
     imports = ("torch._dynamo", "torch._inductor.compile_fx")
 
     def __post_init__(self) -> None:

@@ -8,6 +8,7 @@ __all__ = ['export_to_onnx', 'provider_options', 'OnnxRuntime']
 # %% ../../nbs/backends/04_onnx.ipynb #7eb7b292
 import logging
 import os
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -20,14 +21,16 @@ import torch
 from torch import Tensor
 
 from .base import Prepared, ensure_installed
-from .exported import Bind, FileBackend, Signature, inputs_for, named_tensors
+from .exported import Bind, FileBackend, Signature, export_code, inputs_for, named_tensors
 from ..base.checks import check_choice
 from ..base.errors import BenchmarkError, UnsupportedDeviceError
-from ..base.units import format_bytes
+from ..devices.device import Device
+from ..devices.tf32 import tf32_kinds
 from ..files.text import FilePath
 from ..model.inputs import Inputs
 from ..model.model_file import ModelFile
-from ..model.reach import named_modules
+from ..model.onnx_file import read_onnx, size_of_onnx, weight_files
+from ..records.metrics import SizeRecord
 from ..workloads.work import Forward, Workload
 
 # %% ../../nbs/backends/04_onnx.ipynb #c2b340f2
@@ -53,12 +56,31 @@ def export_to_onnx(model: Forward, signature: Signature, path: Path, opset: int 
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UnsupportedDeviceError(f"The model cannot be exported to ONNX: {cause}") from error
-    assert program is not None
+    assert program is not None and program.exported_program is not None
+    signature.ensure_left_free(program.exported_program)
     if opset not in (None, written := program.model.opset_imports[""]):  # the exporter only logs this
         raise UnsupportedDeviceError(
             f"The model cannot be exported in opset {opset}. The exporter gave opset {written}."
         )
     program.save(path, external_data=None)
+
+
+def _copy(source: Path, path: Path) -> None:
+    "Copy an ONNX file. Weights that lie beside it get a name that goes with the new one."
+    if not weight_files(source):
+        shutil.copyfile(source, path)
+        return
+    import onnx
+
+    model = read_onnx(source)
+    # `onnx` refuses a name that is taken in the working directory, which is not where this goes.
+    for tensor in model.graph.initializer:
+        if len(tensor.raw_data) > _SMALL_BYTES:
+            onnx.external_data_helper.set_external_data(tensor, f"{path.name}.data")
+    onnx.save(model, path)
+
+
+_SMALL_BYTES = 1024  # a shape must stay inside the file, where a runtime looks for it
 
 # %% ../../nbs/backends/04_onnx.ipynb #32e29364
 def _quantize(source: Path, path: Path) -> list[str]:
@@ -66,28 +88,31 @@ def _quantize(source: Path, path: Path) -> list[str]:
     import onnx
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
-    graph = onnx.load(source)
+    graph = read_onnx(source)
     del graph.graph.value_info[:]  # the quantizer transposes some weights, and then trips over their old shapes
     is_large = sum(len(weight.raw_data) for weight in graph.graph.initializer) > 2**30
     level = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # it advises a step that the exporter has taken already
-    try:
-        quantize_dynamic(
-            graph,
-            path,
-            ["MatMul", "Gemm"],
-            weight_type=QuantType.QInt8,
-            reduce_range=True,
-            use_external_data_format=is_large,
-        )
-    finally:
-        logging.disable(level)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        draft = Path(folder, f"{Path(folder).name}.onnx")  # a name that is free in the working directory too
+        logging.disable(logging.WARNING)  # it advises a step that the exporter has taken already
+        try:
+            quantize_dynamic(
+                graph,
+                draft,
+                ["MatMul", "Gemm"],
+                weight_type=QuantType.QInt8,
+                reduce_range=True,
+                use_external_data_format=is_large,
+            )
+        finally:
+            logging.disable(level)
+        _copy(draft, path)
     ops = Counter(node.op_type for node in onnx.load(path, load_external_data=False).graph.node)
     if not ops["MatMulInteger"]:
         return ["Nothing was quantized: the model has no matrix product with a weight."]
-    file_bytes = sum(file.stat().st_size for file in path.parent.iterdir())
-    notes = [f"The INT8 file takes {format_bytes(file_bytes)}. The figures of size are those of the model before it."]
-    return notes + ["INT8 covers the matrix products. The convolutions stay in float."] * bool(ops["Conv"])
+    if ops["Conv"]:
+        return ["INT8 covers the matrix products. The convolutions stay in float."]
+    return []
 
 # %% ../../nbs/backends/04_onnx.ipynb #fbad5907
 _PROVIDERS = {"cpu": ["CPUExecutionProvider"], "cuda": ["CUDAExecutionProvider", "TensorrtExecutionProvider"]}
@@ -102,33 +127,32 @@ def _onnxruntime() -> Any:
 
 
 def provider_options(provider: str, device: torch.device) -> dict[str, int]:
-    "What puts `provider` on `device`, at the precision that torch's matmuls have."
-    options = {} if device.type == "cpu" else {"device_id": device.index or 0}
-    if provider == "CUDAExecutionProvider":
-        options["use_tf32"] = int(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    "What puts `provider` on `device`."
+    if device.type == "cpu":
+        return {}
+    options = {"device_id": device.index or 0}
+    if provider == "CUDAExecutionProvider" and not tf32_kinds(Device.parse(device)):
+        options["use_tf32"] = 0
     return options
 
 
-def _precision_doubts(model: Forward, provider: str) -> list[str]:
-    "Notes on where the provider's TF32 differs from torch's."
-    if provider in _PROVIDERS["cpu"] or torch.backends.cuda.matmul.fp32_precision == "tf32":
+def _precision_notes(provider: str, device: torch.device) -> list[str]:
+    "A note if the provider multiplies in TF32 and torch does not."
+    if device.type == "cpu" or provider_options(provider, device).get("use_tf32") == 0:
         return []
-    advice = 'For TF32 in both, call `torch.set_float32_matmul_precision("high")`.'
-    if provider != "CUDAExecutionProvider":
-        return [f"TensorRT may multiply in TF32, and torch here does not. {advice}"]
-    convolves = any(
-        hasattr(module, "kernel_size") and hasattr(module, "weight") for module in named_modules(model).values()
-    )
-    if convolves and torch.backends.cudnn.conv.fp32_precision == "tf32":  # type: ignore[attr-defined]
-        return [f"ONNX Runtime has one switch for TF32, which is off, while torch's convolutions use it. {advice}"]
-    return []
+    if "matmul" in tf32_kinds(Device.parse(device)):
+        return []
+    return [
+        f"{provider} may multiply in TF32, as it does by default, and torch's matmuls here do not. "
+        'For TF32 in both, call `torch.set_float32_matmul_precision("high")`.'
+    ]
 
 
-def _open_session(path: Path, provider: str, device: torch.device) -> Any:
+def _open_session(path: Path, provider: str, device: torch.device, threads: int | None = None) -> Any:
     options = _onnxruntime().SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    # Its threads would go on spinning after a call, and slow whichever model is timed next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.log_severity_level = 3  # errors only
+    if threads:
+        options.intra_op_num_threads = threads
     wanted = (provider, provider_options(provider, device))
     try:
         session = _onnxruntime().InferenceSession(str(path), options, providers=[wanted])
@@ -145,22 +169,30 @@ def _open_session(path: Path, provider: str, device: torch.device) -> Any:
 
 # %% ../../nbs/backends/04_onnx.ipynb #c2b77d8e
 def _bind(session: Any, tensors: dict[str, Tensor], device: torch.device) -> Callable[[], object]:
-    if device.type == "cpu":
-        feed = {name: tensor.detach().numpy() for name, tensor in tensors.items()}
-        return partial(session.run, None, feed)
-    binding, used = session.io_binding(), {name: tensor.contiguous() for name, tensor in tensors.items()}
-    for name, tensor in used.items():
-        dtype = torch.empty(0, dtype=tensor.dtype, device="cpu").numpy().dtype.type
-        binding.bind_input(name, device.type, device.index, dtype, tuple(tensor.shape), tensor.data_ptr())
+    if device.type != "cpu":
+        return _bind_on_device(session, tensors, device)
+    feed = {name: tensor.detach().numpy() for name, tensor in tensors.items()}
+    return partial(session.run, None, feed)
 
-    def call(kept_alive: object = used) -> object:
-        for node in session.get_outputs():  # afresh, so that no sample holds on to its outputs
-            binding.bind_output(node.name, device.type, device.index)
-        torch.cuda.current_stream(device).synchronize()  # it has a stream of its own, which would not wait for torch's
+
+def _bind_on_device(session: Any, tensors: dict[str, Tensor], device: torch.device) -> Callable[[], object]:
+    index = device.index or 0
+    output_names = [node.name for node in session.get_outputs()]
+    inputs = []
+    for name, tensor in tensors.items():
+        dtype = torch.empty(0, dtype=tensor.dtype, device="cpu").numpy().dtype.type
+        inputs.append((name, dtype, tuple(tensor.shape), tensor.contiguous()))
+
+    def call() -> object:
+        binding = session.io_binding()
+        for name, dtype, shape, tensor in inputs:
+            binding.bind_input(name, device.type, index, dtype, shape, tensor.data_ptr())
+        for name in output_names:
+            binding.bind_output(name, device.type, index)
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()  # it has a stream of its own, which would not wait
         session.run_with_iobinding(binding)
-        outputs = binding.get_outputs()
-        binding.clear_binding_outputs()
-        return _OnDevice(outputs, device)
+        return _OnDevice(binding, device)
 
     return call
 
@@ -169,11 +201,11 @@ def _bind(session: Any, tensors: dict[str, Tensor], device: torch.device) -> Cal
 class _OnDevice:
     "Outputs that become torch's tensors only if they are looked at."
 
-    values: list[Any]
+    binding: Any
     device: torch.device
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (torch.as_tensor(value.numpy(), device=self.device) for value in self.values)
+        return (torch.as_tensor(array, device=self.device) for array in self.binding.copy_outputs_to_cpu())
 
 # %% ../../nbs/backends/04_onnx.ipynb #dabc6dd9
 @dataclass(frozen=True)
@@ -188,6 +220,7 @@ class OnnxRuntime(FileBackend):
     name, suffix, reads = "onnxruntime", ".onnx", ".onnx"
     imports = ("torch._dynamo", "torch.onnx", "onnxscript")
     packages = ("onnxruntime", "onnxruntime-gpu", "onnxscript")
+    has_own_threads = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -218,27 +251,43 @@ class OnnxRuntime(FileBackend):
         if (provider := self._provider(device)) not in _onnxruntime().get_available_providers():
             raise BenchmarkError(f"This ONNX Runtime has no {provider}. Install `onnxruntime-gpu`.", "unavailable")
         prepared: Any = super().prepare(model, samples, device)
-        return cast(Prepared, replace(prepared, notes=(*prepared.notes, *_precision_doubts(model, provider))))
+        return cast(Prepared, replace(prepared, notes=(*prepared.notes, *_precision_notes(provider, device))))
 
     def write(self, model: Forward, signature: Signature, path: Path) -> list[str]:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
-            source = (
-                model.path if isinstance(model, ModelFile) else Path(directory, "float.onnx") if self.quantize else path
-            )
-            if not isinstance(model, ModelFile):
-                export_to_onnx(model, signature, source, self.opset)
-            return _quantize(source, path) if self.quantize else []
+        if isinstance(model, ModelFile):
+            if self.quantize:
+                return _quantize(model.path, path)
+            if self.keep:
+                _copy(model.path, path)
+            return []
+        if not self.quantize:
+            export_to_onnx(model, signature, path, self.opset)
+            return []
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            source = Path(folder, "float.onnx")
+            export_to_onnx(model, signature, source, self.opset)
+            return _quantize(source, path)
+
+    def comment(self, text: str) -> bytes:
+        import onnx
+
+        # Two protobuf messages, one after the other, read as one with the fields of both.
+        entry = onnx.StringStringEntryProto(key="weights_sha256", value=text)
+        return bytes(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
+
+    def size_of(self, path: Path) -> SizeRecord | None:
+        return size_of_onnx(path) if self.quantize else None
 
     def load(self, path: Path, device: torch.device, is_foreign: bool) -> Bind:
-        session = _open_session(path, self._provider(device), device)
+        session = _open_session(path, self._provider(device), device, self._threads)
         names = [node.name for node in session.get_inputs()]
         return lambda sample: _bind(session, inputs_for(names, sample, is_foreign), device)
 
     def code(self, device: torch.device) -> tuple[list[str], str]:
         provider = self._provider(device), provider_options(self._provider(device), device)
-        lines = [
-            "import onnxruntime",
-            f"session = onnxruntime.InferenceSession(path, providers=[{provider}])",
-            "feed = {node.name: x.cpu().numpy() for node, x in zip(session.get_inputs(), tensors)}",
-        ]
-        return self._file_code() + lines, "session.run(None, feed)"
+        lines = [*export_code(self), "import onnxruntime", "options = onnxruntime.SessionOptions()"]
+        if self._threads:
+            lines.append(f"options.intra_op_num_threads = {self._threads}")
+        lines.append(f"session = onnxruntime.InferenceSession(path, options, providers=[{provider}])")
+        lines.append("feed = {node.name: x.cpu().numpy() for node, x in zip(session.get_inputs(), tensors)}")
+        return lines, "session.run(None, feed)"

@@ -7,9 +7,11 @@ __all__ = ['judge', 'paired_speedup', 'is_settled', 'calls_in_turn', 'Runner', '
            'race_sessions']
 
 # %% ../../nbs/jobs/06_race.ipynb #8b7f30cd
+import copy
 import math
 import random
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -49,16 +51,26 @@ def is_settled(speedup: Speedup, tolerance: float) -> bool:
     return speedup.verdict != "inconclusive" and math.log(speedup.high / speedup.value) <= enough
 
 # %% ../../nbs/jobs/06_race.ipynb #aa2f0e50
-_TURN_S, _LONG_CALL_S = 0.002, 0.1
-_SHORT_CALL_S, _MOST_CALLS = 0.005, 100
+_TURN_S = 0.002
+_TURN_AFTER_WAIT_S = 0.03  # about as long as the wait
 _WAKING_S = 0.02  # for a core that has been idle to come back to speed
+_SHORT_CALL_S = 0.005
+_LONG_CALL_S = 0.1  # beside which cold caches cannot matter
+_SHORTEST_CALL_S = 2e-5  # a shorter one counts as this long, since the timer's own work takes time too
+_LEAST_CALLS = 3  # of medium length in a turn, or half of the time would go to untimed calls
 
 
-def calls_in_turn(latency_s: float) -> int:
+def calls_in_turn(latency_s: float, turn_s: float = _TURN_S) -> int:
     "How many calls of that length one turn times."
-    if latency_s < _SHORT_CALL_S:  # noise comes in bursts, so many short turns beat a few long ones
-        return min(math.ceil(_TURN_S / max(latency_s, 1e-9)), _MOST_CALLS)
-    return 3 if latency_s < _LONG_CALL_S else 1  # or half of a long wait would go to untimed calls
+    calls = math.ceil(turn_s / max(latency_s, _SHORTEST_CALL_S))
+    if _SHORT_CALL_S <= latency_s < _LONG_CALL_S:
+        return max(calls, _LEAST_CALLS)
+    return calls
+
+# %% ../../nbs/jobs/06_race.ipynb #20223c2f
+_STALL_FACTOR = 10  # over the median
+_SHORTEST_STALL_S = 0.01  # cold caches and sleeping threads cost less
+_REAL_SHARE = 0.1
 
 
 @dataclass
@@ -70,6 +82,8 @@ class Runner:
     expected_s: float = _TURN_S  # the latency, from the warm-up
     samples_s: list[float] = field(default_factory=list)
     rounds_s: list[float] = field(default_factory=list)
+    all_calls_s: list[float] = field(default_factory=list)  # the untimed ones too
+    lots: random.Random = field(default_factory=lambda: random.Random())
 
     def latency_s(self) -> float:
         "The typical call of the latest rounds."
@@ -78,52 +92,113 @@ class Runner:
     def take_turn(self, calls: int, after_a_wait: bool = False) -> None:
         "Time that many calls."
         with self.turn():
-            awake_s = self.timer.clock() + _WAKING_S * after_a_wait
-            while self.latency_s() < _LONG_CALL_S:
-                self._call_untimed()
-                if self.timer.clock() >= awake_s:
-                    break
+            if self.latency_s() < _LONG_CALL_S:
+                least = math.ceil(_WAKING_S / max(self.latency_s(), _SHORTEST_CALL_S)) if after_a_wait else 1
+                self.all_calls_s += self._call_untimed(least + self.lots.randint(0, 1))
             samples = self.timer.exactly(calls)
         self.samples_s += samples
+        self.all_calls_s += samples
         is_varied = isinstance(self.timer.call, Rotation)
         self.rounds_s.append(statistics.fmean(samples) if is_varied else statistics.median(samples))
 
-    def _call_untimed(self) -> None:
+    def _call_untimed(self, calls: int) -> list[float]:
         rotation = self.timer.call if isinstance(self.timer.call, Rotation) else None
         if rotation:
-            rotation.position -= 1  # the sample before, so that none is passed over and none is timed twice running
-        replace(self.timer, listeners=(), between_rounds=lambda: None).exactly(1)
+            rotation.position -= calls  # the samples before, so that none is passed over or timed twice running
+        unheard = copy.copy(self.timer)
+        unheard.listeners = ()
+        unheard.between_rounds = lambda: None
+        lengths_s = unheard.exactly(calls)
         if rotation:
-            rotation.log.pop()
+            del rotation.log[-calls:]
+        return lengths_s
+
+    def stalls_often(self) -> bool:
+        "Whether its stalls matter, so that the timed calls alone would give their share only roughly."
+        if isinstance(self.timer.call, Rotation):  # a long call may be a large sample
+            return False
+        limit_s = max(_STALL_FACTOR * statistics.median(self.samples_s), _SHORTEST_STALL_S)
+        stalls_s = [length_s for length_s in self.all_calls_s if length_s > limit_s]
+        return len(stalls_s) > 1 and sum(stalls_s) > _REAL_SHARE * sum(self.all_calls_s)
 
 # %% ../../nbs/jobs/06_race.ipynb #f7f012c6
-_FIRST_LOOK_S, _LEAST_ROUNDS = 0.5, 3
-_ROUNDS_TO_LOOK, _GROUP = 2 * BLOCKS, 5
+_FIRST_LOOK_S = 0.5
+_LEAST_ROUNDS = 3
+_ROUNDS_TO_LOOK = 2 * BLOCKS
+_ROUNDS_WANTED = 30
+_GROUP = 5
 
 
-def race(runners: Sequence[Runner], tolerance: float, limit_s: float, rounds: int | None = None) -> list[Speedup]:
-    "Each runner's speed-up over the first, once it is settled, or time is up, or after `rounds`."
-    baseline, clock, pools, shuffler = runners[0], runners[0].timer.clock, Pools(), random.Random()
-    sizes = [len(runner.timer.call.order) for runner in runners if isinstance(runner.timer.call, Rotation)]
-    started_s, looks, racing = clock(), Looks(_FIRST_LOOK_S, limit_s), list(range(1, len(runners)))
-    found, beside_s = {0: judge(0, 0, tolerance)}, {index: list[float]() for index in racing}
-    group_size = len(runners) if rounds or sizes else _GROUP
-    while racing:
-        shuffler.shuffle(racing)
-        same_calls = 1 if rounds else calls_in_turn(baseline.latency_s()) if sizes else None
-        for group in (racing[start : start + group_size] for start in range(0, len(racing), group_size)):
-            for index in shuffler.sample([0, *group], len(group) + 1):
-                with pools.turn(index) as has_waited:
-                    runners[index].take_turn(same_calls or calls_in_turn(runners[index].latency_s()), has_waited)
+class _Rounds:
+    "The turns of one race."
+
+    def __init__(self, runners: Sequence[Runner], steps: int | None, pools: Pools) -> None:
+        self.runners = runners
+        self.steps = steps
+        self.pools = pools
+        self.shuffler = random.Random()
+        self.sample_count = max(
+            (len(r.timer.call.order) for r in runners if isinstance(r.timer.call, Rotation)), default=0
+        )
+        self.beside_s: dict[int, list[float]] = defaultdict(list)  # the baseline's latency in each runner's rounds
+        self.done = 0
+        self.rounds_with_waits = 0
+
+    def _calls(self, runner: Runner) -> int:
+        waits_often = self.rounds_with_waits > max(self.done / 2, 1)
+        if self.steps:
+            return max(self.steps // _ROUNDS_WANTED, 1) if waits_often else 1
+        return calls_in_turn(runner.latency_s(), _TURN_AFTER_WAIT_S if waits_often else _TURN_S)
+
+    def run_one(self, racing: Sequence[int]) -> None:
+        "Give a turn to each of those runners."
+        baseline = self.runners[0]
+        order = self.shuffler.sample(racing, len(racing))
+        is_in_step = bool(self.steps or self.sample_count)
+        group_size = len(order) if is_in_step else _GROUP
+        same_calls = self._calls(baseline)
+        if self.steps:
+            same_calls = min(same_calls, self.steps - len(baseline.samples_s))
+        waits = []
+        for start in range(0, len(order), group_size):
+            group = order[start : start + group_size]
+            for index in self.shuffler.sample([0, *group], len(group) + 1):
+                runner = self.runners[index]
+                with self.pools.turn(index) as has_waited:
+                    runner.take_turn(same_calls if is_in_step else self._calls(runner), has_waited)
+                waits.append(has_waited)
             for index in group:
-                beside_s[index].append(baseline.rounds_s[-1])
-        elapsed_s, done = clock() - started_s, len(beside_s[racing[0]])
-        is_last = done >= rounds if rounds else done >= _LEAST_ROUNDS and elapsed_s >= limit_s
-        may_look = not rounds and done >= _ROUNDS_TO_LOOK and len(baseline.samples_s) >= max(sizes, default=0)
-        if is_last or (may_look and looks.is_due(elapsed_s)):
-            risk = RISK if rounds or not may_look else looks.last_risk if is_last else looks.early_risk
-            found |= {i: paired_speedup(beside_s[i], runners[i].rounds_s, tolerance, risk) for i in racing}
-            racing = [i for i in racing if not (is_last or is_settled(found[i], tolerance))]
+                self.beside_s[index].append(baseline.rounds_s[-1])
+        self.done += 1
+        if any(waits):
+            self.rounds_with_waits += 1
+
+# %% ../../nbs/jobs/06_race.ipynb #0929bb0c
+def race(
+    runners: Sequence[Runner], tolerance: float, limit_s: float, rounds: int | None = None, pools: Pools | None = None
+) -> list[Speedup]:
+    "Each runner's speed-up over the first, once it is settled, or time is up, or each has made `rounds` timed calls."
+    baseline = runners[0]
+    turns = _Rounds(runners, rounds, pools or Pools())
+    started_s = baseline.timer.clock()
+    looks = Looks(_FIRST_LOOK_S, limit_s)
+    found = {0: judge(0, 0, tolerance)}
+    racing = list(range(1, len(runners)))
+    while racing:
+        turns.run_one(racing)
+        elapsed_s = baseline.timer.clock() - started_s
+        calls = len(baseline.samples_s)
+        is_last = calls >= rounds if rounds else turns.done >= _LEAST_ROUNDS and elapsed_s >= limit_s
+        may_look = not rounds and turns.done >= _ROUNDS_TO_LOOK and calls >= turns.sample_count
+        if is_last:
+            risk = looks.last_risk if may_look else RISK
+        elif may_look and looks.is_due(elapsed_s):
+            risk = looks.early_risk
+        else:
+            continue
+        for index in racing:
+            found[index] = paired_speedup(turns.beside_s[index], runners[index].rounds_s, tolerance, risk)
+        racing = [index for index in racing if not (is_last or is_settled(found[index], tolerance))]
     return [found[index] for index in range(len(runners))]
 
 # %% ../../nbs/jobs/06_race.ipynb #53a6206f
@@ -149,7 +224,12 @@ def warmed_up(sessions: Sequence[Session]) -> tuple[list[Stopwatch], list[Runner
     return watches, [Runner(w.timer, s.warm, w.latency_s) for w, s in zip(watches, sessions, strict=True)]
 
 
-_ROUNDS_WANTED, _EACH_S, _LONGEST_S = 30, 1.4, 120.0
+_EACH_S = 1.4
+_LONGEST_S = 120.0
+_RESTLESS = (
+    "Some threads in the process never slept, and may have taken a core from this candidate. "
+    "Look for `OMP_WAIT_POLICY=active` or a background thread, or measure each candidate with `benchmark`."
+)
 
 
 def time_needed_s(latencies_s: Sequence[float], samples: int = 1) -> float:
@@ -161,13 +241,20 @@ def time_needed_s(latencies_s: Sequence[float], samples: int = 1) -> float:
 
 def race_sessions(sessions: Sequence[Session], tolerance: float, may_grow: bool = False) -> RaceRecord:
     "Race the sessions' warm steps, for longer than `max_time` if it `may_grow`."
-    (watches, runners), effort, speeds = warmed_up(sessions), sessions[0].subject.options.effort, []
-    needed_s = time_needed_s([watch.latency_s for watch in watches], len(watches[0].step.feeds))
-    limit_s = max(effort.max_time, may_grow * needed_s)
+    watches, runners = warmed_up(sessions)
+    effort = sessions[0].subject.options.effort
+    limit_s = effort.max_time
+    if may_grow:
+        limit_s = max(limit_s, time_needed_s([watch.latency_s for watch in watches], len(watches[0].step.feeds)))
     sessions[0].emit(Working(limit_s=0 if effort.steps else limit_s))
-    speedups = race(runners, tolerance, limit_s, effort.steps)
+    pools = Pools()
+    speedups = race(runners, tolerance, limit_s, effort.steps, pools)
+    speeds = []
     for watch, session, runner in zip(watches, sessions, runners, strict=True):
+        counts_all = not effort.steps and runner.stalls_often()
         with runner.turn():
-            speed = speed_record(watch, runner.samples_s)
+            speed = speed_record(watch, runner.all_calls_s if counts_all else runner.samples_s)
+        if pools.restless:
+            speed = replace(speed, notes=(*speed.notes, _RESTLESS))
         speeds.append(replace(speed, notes=(*session.subject.doubts(watch.step), *speed.notes)))
     return RaceRecord(speeds=tuple(speeds), speedups=tuple(speedups), limit_s=limit_s)

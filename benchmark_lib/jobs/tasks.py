@@ -22,14 +22,17 @@ from .race import RaceRecord, race_sessions
 from .session import Session
 from ..model.feeding import Feed
 from ..model.inputs import Inputs
-from ..model.outputs import Outputs, thinned
+from ..model.outputs import Outputs
 from ..model.reach import reachable_tensors
+from ..options import Setup
 from ..profilers.catalog import checked_record
+from ..profilers.size import Size
 from ..profilers.speed import Speed
 from ..profilers.step import Metric, Step
 from ..profilers.under_load import StepServer
 from ..records.record import Record
 from ..sensors.host_memory import steady_malloc
+from ..sensors.spinning import running_threads, wait_until_asleep
 from ..workloads.work import Work, set_training
 
 # %% ../../nbs/jobs/07_tasks.ipynb #5c5f24af
@@ -44,6 +47,10 @@ class Task(ABC):
     listens = False  # to the calls that are timed for speed
     serves = False  # under `Serving`, it needs every replica
     predicts = False  # for a model on the meta device
+
+    def depends_on_backend(self, setup: Setup) -> bool:
+        "Whether its record is not the same as under eager."
+        return self.needs_backend
 
     def announce(self, sessions: Sequence[Session]) -> None:  # noqa: B027 (most tasks need nothing)
         "Tell the sessions what this task will need, before any task has run."
@@ -61,22 +68,29 @@ class Measure(Task):
     "One metric."
 
     def __init__(self, metric: Metric) -> None:
-        self.metric, self.name, self.record, self.calls_model = (
-            metric,
-            metric.name,
-            metric.record,
-            metric.needs != "model",
-        )
-        self.on_device, self.imports, self.needs_backend = metric.on_device, metric.imports, metric.needs == "warm"
-        self.listens, self.predicts = type(metric).listeners is not Metric.listeners, metric.predicts
+        self.metric = metric
+        self.name = metric.name
+        self.record = metric.record
+        self.on_device = metric.on_device
+        self.imports = metric.imports
+        self.calls_model = metric.needs != "model"
+        self.needs_backend = metric.needs == "warm"
+        self.listens = type(metric).listeners is not Metric.listeners
+        self.predicts = metric.predicts
         self.serves = metric.serves
+
+    def depends_on_backend(self, setup: Setup) -> bool:
+        if isinstance(self.metric, Size):
+            return setup.backend.may_change_weights and not setup.workload.trains
+        return self.needs_backend
 
     def announce(self, sessions: Sequence[Session]) -> None:
         sessions[0].metrics.append(self.metric)
 
     def _step(self, session: Session) -> AbstractContextManager[Step]:
         if self.metric.needs == "model":
-            return _uncalled(session)
+            is_converted = self.depends_on_backend(session.subject.options.setup) and _has_converted(session)
+            return session.warm() if is_converted else _uncalled(session)
         if self.predicts and is_on_meta(session.subject.model):
             return session.placed()
         return session.eager() if self.metric.needs == "eager" else session.warm()
@@ -92,6 +106,22 @@ class Measure(Task):
             return None
         with self._step(sessions[0]) as step:
             return self.metric.complete(step, record)
+
+# %% ../../nbs/jobs/07_tasks.ipynb #4955e52d
+def _has_converted(session: Session) -> bool:
+    "Prepare the backend. If it fails, the model's own size will do, unless it was to lower the precision."
+    backend = session.subject.options.setup.backend
+    inputs = session.subject.inputs
+    try:
+        with session.warm():
+            return True
+    except BenchmarkError as error:
+        if not backend.rounds_to:
+            return False
+        if inputs.args or inputs.kwargs:
+            raise
+        way_out = 'Use `benchmark(model, x, backend=..., metrics="size")`.'
+        raise BenchmarkError(f"{backend} needs a sample to make its weights. {way_out}") from error
 
 
 @contextmanager
@@ -128,9 +158,6 @@ class Race(Task):
         return cast(Record, replace(record, speeds=speeds))
 
 
-_ANSWERS_BYTES = 2**28  # for one candidate; a language model's logits for a thousand samples are gigabytes
-
-
 class Answer(Task):
     "The outputs of the first call, or those for every sample."
 
@@ -143,8 +170,7 @@ class Answer(Task):
         session, setup = sessions[0], sessions[0].subject.options.setup
         if session.subject.data and not setup.workload.trains:
             with session.warm() as step:
-                room_bytes = _ANSWERS_BYTES // len(step.feeds)
-                each = tuple(thinned(session.outputs_from(one.call()), room_bytes) for one in step.each())
+                each = tuple(session.outputs_from(one.call()) for one in step.each())
             return Outputs(each=each, shapes=tuple(feed.shape for feed in step.feeds))
         with session.eager() as step:
             if not session.device and type(setup.backend) is Eager:
@@ -198,6 +224,8 @@ class OnSubject(Task):
         self.task.announce(sessions[self.own])
 
     def run(self, sessions: Sequence[Session]) -> Record:
+        if self.task.listens:  # it may make more calls, and must not be charged for a rival's threads
+            wait_until_asleep(running_threads())
         try:
             return self.task.run(sessions[self.own])
         except (Exception, SystemExit) as error:

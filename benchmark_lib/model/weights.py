@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from .integers import may_pack_weights
 from .private.names import script_class_name
 from .private.torchscript import graph_constants, is_frozen, is_script
 from .reach import attributes_of, named_modules, reachable
@@ -52,12 +53,16 @@ class Weight:
     logical: Tensor | None  # None for a buffer
     trainable: int = 0
     count: int = 0  # of the logical tensor's elements, those that no earlier weight has
+    may_be_more: bool = False  # whether it may stand for more parameters than it counts
 
 
-def _plain(owner: str, tensor: Tensor, is_parameter: bool) -> Weight:
+def _plain(owner: str, tensor: Tensor, is_parameter: bool, name: str = "") -> Weight:
     if nn.parameter.is_lazy(tensor):  # its layer has never been called
         return Weight(owner, id(tensor), [], None)
-    return Weight(owner, data_key(tensor), [tensor], tensor if is_parameter else None)
+    logical = tensor if is_parameter else None
+    is_one_to_a_byte = is_parameter and tensor.dtype == torch.int8  # packed bytes are unsigned
+    may_be_more = not is_one_to_a_byte and may_pack_weights(name, tensor)
+    return Weight(owner, data_key(tensor), [tensor], logical, may_be_more=may_be_more)
 
 
 def _packed(owner: str, packed: object) -> Iterator[Weight]:
@@ -76,8 +81,22 @@ def _stands_for_parameter(name: str, tensor: Tensor) -> bool:
     return converted and not name.startswith("running_")
 
 # %% ../../nbs/model/03_weights.ipynb #fee84a26
+def _with_its_state(weight: Weight, module: nn.Module) -> Weight:
+    "An integer parameter, with the tensors that are needed to read it."
+    (tensor,) = weight.stored
+    plain = [value for name, value in attributes_of(module).items() if name in vars(module)]
+    held = reachable([vars(tensor), plain], into_modules=False)
+    state = [value for value in held if isinstance(value, Tensor) and not isinstance(value, nn.Parameter)]
+    weight = replace(weight, stored=[tensor, *state])
+    shape = getattr(getattr(tensor, "quant_state", None), "shape", None)
+    if shape is None:
+        return weight
+    return replace(weight, logical=torch.empty(shape, device="meta"), may_be_more=False)
+
+# %% ../../nbs/model/03_weights.ipynb #e3b53ae2
 def _own_weights(owner: str, module: nn.Module) -> Iterator[Weight]:
-    parameters, buffers = dict(module.named_parameters(recurse=False)), dict(module.named_buffers(recurse=False))
+    parameters = dict(module.named_parameters(recurse=False))
+    buffers = dict(module.named_buffers(recurse=False))
     if parametrize.is_parametrized(module):
         for name, chain in module.get_submodule("parametrizations").named_children():
             yield _derived(owner, getattr(module, name), [*chain.parameters(), *chain.buffers()])
@@ -89,14 +108,19 @@ def _own_weights(owner: str, module: nn.Module) -> Iterator[Weight]:
         elif suffix == "v" and f"{stem}_g" in parameters and stem in vars(module):  # the older weight_norm
             sources = [parameters.pop(name), parameters.pop(f"{stem}_g")]
             yield _derived(owner, sources[0], sources)
-    yield from (_plain(owner, tensor, True) for tensor in parameters.values())
+    for name, tensor in parameters.items():
+        weight = _plain(owner, tensor, True, name)
+        is_bytes = weight.stored and tensor.dtype in (torch.uint8, torch.int8)
+        yield _with_its_state(weight, module) if is_bytes or hasattr(tensor, "quant_state") else weight
     for name, value in attributes_of(module).items():
         if is_packed(value):
             yield from _packed(owner, value)
-        elif isinstance(value, Tensor) and (name in buffers or _stands_for_parameter(name, value)):
-            yield _plain(owner, value, _stands_for_parameter(name, value))
+        elif isinstance(value, Tensor):
+            is_packed_attribute = name in vars(module) and may_pack_weights(name, value)
+            if name in buffers or is_packed_attribute or _stands_for_parameter(name, value):
+                yield _plain(owner, value, _stands_for_parameter(name, value), name)
 
-
+# %% ../../nbs/model/03_weights.ipynb #2f3a2035
 def _folded_weights(owner: str, script: object) -> Iterator[Weight]:
     for constant, uses in graph_constants(script):
         is_statistic = any(op == "aten::batch_norm" and position in (3, 4) for op, position in uses)
@@ -105,7 +129,9 @@ def _folded_weights(owner: str, script: object) -> Iterator[Weight]:
                 yield from _packed(owner, value)
             elif isinstance(value, Tensor):
                 could_be_weight = value.dim() > 0 and (value.is_floating_point() or value.is_quantized)
-                yield _plain(owner, value, is_frozen(script) and could_be_weight and not is_statistic)
+                is_parameter = is_frozen(script) and could_be_weight and not is_statistic
+                weight = _plain(owner, value, is_parameter)
+                yield replace(weight, may_be_more=True) if is_parameter and len(uses) > 1 else weight
 
 
 def _all_weights(model: object) -> Iterator[Weight]:

@@ -18,12 +18,12 @@ from torch import Tensor
 from ..backends.aot_inductor import AotInductor
 from ..backends.base import Backend
 from ..backends.onnx import OnnxRuntime, provider_options
-from ..backends.openvino import OpenVino
+from ..backends.openvino import OpenVino, openvino_settings
 from ..base.queueing import ALONE
 from ..model.inputs import Inputs
 from .compilers import Compiled
 from .conversions import PRODUCTS
-from .recipe import Case, Recipe
+from .recipe import NEW_FOLDER, Case, Recipe
 from ..workloads.serving import kinds_of
 
 # %% ../../nbs/recipes/03_exports.ipynb #c733e320
@@ -90,7 +90,7 @@ class Aot(_Export):
         start, names = header(case)
         return export_lines(case) + dedent(f"""
             import tempfile
-            with tempfile.TemporaryDirectory() as folder:  # or a folder of your own, to keep the file
+            with {NEW_FOLDER} as folder:  # or a folder of your own, to keep the file
                 path = torch._inductor.aoti_compile_and_package(program, package_path=f"{{folder}}/model.pt2")
                 package = torch._inductor.aoti_load_package(path)
             sizes = {{node.name: node.meta["val"].shape for node in program.graph.find_nodes(op="placeholder")}}
@@ -106,6 +106,7 @@ class Aot(_Export):
 class Onnx(_Export):
     name, least_s, imports = "ONNX Runtime", 6, OnnxRuntime.imports
     backend: ClassVar[Backend] = OnnxRuntime()
+    has_own_threads = True
     settles: ClassVar[tuple[str, ...]] = ("runtime", "compiler", "layout", "precision")
 
     def obstacle(self, case: Case) -> str:
@@ -131,9 +132,8 @@ class Onnx(_Export):
             os.environ["ORT_DISABLE_TELEMETRY"] = "1"
             import onnxruntime
             options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads = torch.get_num_threads()
-            options.add_session_config_entry("session.force_spinning_stop", "1")
-            with tempfile.TemporaryDirectory() as folder:  # or a folder of your own, to keep the file
+            options.intra_op_num_threads = {case.setup.threads or "0  # its own choice"}
+            with {NEW_FOLDER} as folder:  # or a folder of your own, to keep the file
                 onnx = torch.onnx.export(program, input_names=[*example], dynamo=True, verbose=False)
                 onnx.save(path := f"{{folder}}/model.onnx"){changes}
                 session = onnxruntime.InferenceSession(path, options, providers={providers})
@@ -147,6 +147,7 @@ class Onnx(_Export):
 
 class OnnxInt8(Onnx):
     name, backend, rounds_to = "ONNX Runtime int8", OnnxRuntime(quantize="int8"), "int8"
+    int8_file = "model.onnx"
 
     def promise(self, case: Case) -> float:
         return super().promise(case) + 0.7 * case.share(PRODUCTS)
@@ -177,9 +178,8 @@ class Vino(Onnx):
             import os, tempfile
             os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
             import openvino
-            options = {{"INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}}
-            options["INFERENCE_NUM_THREADS"] = torch.get_num_threads()
-            with tempfile.TemporaryDirectory() as folder:  # or a folder of your own, to keep the file
+            options = {openvino_settings(case.setup.threads)}
+            with {NEW_FOLDER} as folder:  # or a folder of your own, to keep the file
                 onnx = torch.onnx.export(program, input_names=[*example], dynamo=True, verbose=False)
                 onnx.save(path := f"{{folder}}/model.onnx")
                 compiled = openvino.Core().compile_model(path, "CPU", options)

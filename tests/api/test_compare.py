@@ -1,4 +1,5 @@
 import copy
+import itertools
 import math
 import os
 import time
@@ -78,8 +79,9 @@ def test_candidates_take_turns_in_one_worker_in_random_order(tmp_path):
 
     comparison, _ = compare({name: logs(name) for name in "abc"}, (), metrics="speed", steps=40, warmup=0)
     (shared,) = (text for path in tmp_path.iterdir() if len(set(text := path.read_text())) == 3)
-    rounds = [shared[3:][start : start + 6 : 2] for start in range(0, len(shared) - 3, 6)]
-    assert {"".join(sorted(turns)) for turns in rounds} == {"abc"} and len(set(rounds)) > 3
+    turns = [name for name, _ in itertools.groupby(shared[3:])]
+    assert len(turns) > 80 and len(set(zip(turns, turns[1:], turns[2:], strict=False))) > 6
+    assert all(2 * 40 < shared.count(name) <= 3 * 40 for name in "abc")
     assert [result.speed["cpu"].calls for result in comparison.results.values()] == [40] * 3
 
 

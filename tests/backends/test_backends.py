@@ -1,5 +1,7 @@
 import contextlib
 import math
+import os
+import tempfile
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -117,16 +119,16 @@ def test_what_onnxruntime_cannot_do():
             speed(model, **options)
 
 
-def test_a_provider_that_falls_back_is_refused_and_threads_are_mirrored(monkeypatch):
+@pytest.mark.parametrize(("tf32", "options"), [({"conv", "rnn"}, {}), (set(), {"use_tf32": 0})])
+def test_a_provider_that_falls_back_is_refused_and_tf32_is_off_only_if_all_of_torchs_is(tf32, options, monkeypatch):
     runtime = mock.Mock()
     runtime.InferenceSession.return_value.get_providers.return_value = ["CPUExecutionProvider"]
     monkeypatch.setattr(onnx, "_onnxruntime", lambda: runtime)
+    monkeypatch.setattr(onnx, "tf32_kinds", lambda place: tf32)
     with pytest.raises(bl.BenchmarkError, match="would have used CPUExecutionProvider"):
         onnx._open_session("model.onnx", "CUDAExecutionProvider", torch.device("cuda:1"))
-    assert runtime.InferenceSession.call_args.kwargs["providers"] == [
-        ("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0})
-    ]
-    assert runtime.SessionOptions().intra_op_num_threads == torch.get_num_threads()
+    providers = runtime.InferenceSession.call_args.kwargs["providers"]
+    assert providers == [("CUDAExecutionProvider", {"device_id": 1, **options})]
 
 
 def test_a_missing_extra_is_unavailable(monkeypatch):
@@ -202,11 +204,14 @@ def test_the_recommended_code_runs(backend, tmp_path, monkeypatch):
     from benchmark_lib.options import Setup
 
     pytest.importorskip("onnxruntime")
-    monkeypatch.chdir(tmp_path)
+    (project := tmp_path / "project").mkdir()
+    monkeypatch.chdir(project)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     scope = {"torch": torch, "model": mlp(), "args": (X,), "kwargs": {}}
     exec(_recommend("it", Setup(backend=backend), Device.parse("cpu")), scope)
     output = scope["output"] if torch.is_tensor(scope["output"]) else torch.as_tensor(scope["output"][0])
     torch.testing.assert_close(output, mlp()(X))
+    assert os.listdir(project) == []
 
 
 def test_compiled_steps_share_no_cache_with_each_other_or_with_the_user():
