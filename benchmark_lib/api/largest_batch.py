@@ -18,21 +18,25 @@ from .measure import lists_options
 from .plan import Plan
 from .sweep_axes import resizer
 from ..base.checks import check_positive
+from ..base.errors import BenchmarkError
 from ..base.progress import Progress
-from ..base.units import MIB, format_in, format_mib
+from ..base.units import MIB, format_mib
 from ..devices.device import Device
+from ..jobs.job import Job
 from ..jobs.placement import is_on_meta
 from ..jobs.session import Session
 from ..jobs.subject import Subject
 from ..jobs.tasks import Task
 from ..options import Options
 from ..profilers.catalog import BUILT_IN, blank_entries, parse_metrics
+from ..profilers.step import Metric, Step
 from ..records.decision import checked_limits
+from ..records.limits import violations
 from ..records.metrics import CALLS_NEEDED
 from ..records.record import Record
 from ..records.table import Entry, column
 from ..results.result import BenchmarkResult
-from ..runner import report_failures, run_on_devices
+from ..runner import OWN_COPY, report_failures, run_on_devices
 from ..sensors.host_memory import free_bytes
 from ..workloads.work import Forward
 
@@ -48,37 +52,65 @@ def _breach(result: BenchmarkResult, limits: Mapping[str, float]) -> str:
     "Why the result is not within the limits, if it is not."
     if reasons := result.reasons():
         return reasons
-    for key, limit in limits.items():
-        if math.isnan((entry := result._table()[key]).exact):
-            raise ValueError(f"{key} has no figure to hold to a limit. {entry.record.reason}".strip())
-        if not entry.is_within(limit):
-            value, bound, by = (format_in(entry.figure.unit, n) for n in (entry.value, limit, abs(entry.value - limit)))
-            return f"{key} is {value}, which misses the limit of {bound} by {by}."
+    found = violations(result._table(), limits)
+    if exceeded := [one for one in found if one.kind == "exceeded"]:
+        return str(exceeded[0])
+    if found:  # another batch would give no better evidence
+        raise ValueError(str(found[0]))
     return ""
 
 # %% ../../nbs/api/20_largest_batch.ipynb #7b2639db
 _HOST_SHARE = 0.7  # of the free memory; resizing and restoring a sample need some too
-_LARGEST_BATCH, _NOISY_RESOLUTION = 2**24, 0.03
+
+
+def _uses_host_memory(place: Device) -> bool:
+    return not place.is_accelerator or bool(place.offers("driver_allocated_memory"))  # which only MPS has
 
 
 @dataclass(frozen=True)
-class _Room(Record):
-    free_bytes: float = math.nan
+class _Bytes(Record):
+    size_bytes: float = math.nan
 
 
 class _AskRoom(Task):
-    name, record = "room", _Room
+    name, record = "room", _Bytes
 
     def run(self, sessions: Sequence[Session]) -> Record:
-        return _Room(free_bytes=sessions[0].device and sessions[0].device.free_bytes() or math.nan)
+        place = sessions[0].device
+        return _Bytes(size_bytes=(place and place.free_bytes()) or math.nan)
 
 
-def _room_mib(place: Device, options: Options) -> float:
-    if not place.is_accelerator:
+class _DriverMemory(Metric):
+    "What the driver holds after a call, with the allocator's cache. The process's resident size leaves that out."
+
+    name, record = "driver", _Bytes
+
+    def measure(self, step: Step) -> _Bytes:
+        step.call()
+        return _Bytes(size_bytes=step.work.place.offers("driver_allocated_memory")())
+
+
+def _room_mib(place: Device, options: Options, own_copy_mib: float) -> float:
+    if _uses_host_memory(place):
         return _HOST_SHARE * free_bytes() / MIB
     plain = Options(policy=options.policy)  # a job asks, so that the caller starts no driver
     outcome = run_on_devices([Subject.of(int, (), plain)], [_AskRoom()], [place], plain, Progress(False))
-    return float(cast(_Room, outcome.records["room", place.name]).free_bytes / MIB)
+    return cast(_Bytes, outcome.records["room", place.name]).size_bytes / MIB + own_copy_mib
+
+
+def _taken_mib(result: BenchmarkResult, place: Device) -> float:
+    "How much of the room a trial took."
+    memory = result.memory[place.name]
+    if not _uses_host_memory(place):
+        return memory.peak_mib
+    if not place.is_accelerator:
+        return memory.process_mib
+    driver: Any = result.custom[_DriverMemory.name]
+    return float(memory.process_mib + driver[place.name].size_bytes / MIB)
+
+# %% ../../nbs/api/20_largest_batch.ipynb #0426dfcc
+_NOISY_RESOLUTION = 0.03
+_FAR_LOAD = 0.5  # below which noise cannot decide a trial
 
 
 @dataclass
@@ -92,33 +124,65 @@ class _Trials:
 
     def run(self, size: int, search: BatchSearch) -> None:
         "Measure that size, and tell the search."
-        result = self.results[size] = replace(
-            self.plan.measure(point := {"batch_size": size}, self.progress), point=point
-        )
-        (place,), breach, table = self.plan.devices, _breach(result, self.ceilings), result._table()
-        memory = result.memory[place.name]
-        loads = {key: table[key].value / limit for key, limit in self.ceilings.items()}
-        loads["room"] = (memory.peak_mib if place.is_accelerator else memory.process_mib) / self.room_mib
-        if not (place.is_accelerator or breach) and loads["room"] > 1:
-            breach = f"The process took {format_mib(memory.process_mib)}, where {format_mib(self.room_mib)} is safe."
-        if tightest := max((key for key in loads if loads[key] > 0), key=loads.__getitem__, default=""):
-            is_exact = place.is_accelerator if tightest == "room" else table[tightest].figure.gate == "exact"
-            search.resolution = 0 if is_exact or loads[tightest] < 0.5 else _NOISY_RESOLUTION
+        (place,) = self.plan.devices
+        point = {"batch_size": size}
+        result = replace(self.plan.measure(point, self.progress), point=point)
+        table = result._table()
+        taken_mib = _taken_mib(result, place)
+        breach = _breach(result, self.ceilings)
+        if not breach and _uses_host_memory(place) and taken_mib > self.room_mib:
+            breach = f"The process took {format_mib(taken_mib)}, where {format_mib(self.room_mib)} is safe."
+        self.results[size] = replace(result, custom={})
         self.breaches[size] = breach
+
+        loads = {key: table[key].value / limit for key, limit in self.ceilings.items()}
+        loads["room"] = taken_mib / self.room_mib
+        tightest = max((key for key in loads if loads[key] > 0), key=loads.__getitem__, default="")
+        if tightest:
+            is_exact = not _uses_host_memory(place) if tightest == "room" else table[tightest].figure.gate == "exact"
+            search.resolution = 0 if is_exact or loads[tightest] < _FAR_LOAD else _NOISY_RESOLUTION
         search.add(size, not breach, math.inf if result.reasons() or not tightest else loads[tightest])
 
-# %% ../../nbs/api/20_largest_batch.ipynb #0426dfcc
-def _search(trials: _Trials, search: BatchSearch) -> None:
+# %% ../../nbs/api/20_largest_batch.ipynb #5da57828
+_NEGLIGIBLE_SHARE = 0.01  # of the room; fragmentation costs as much
+
+
+def _search(trials: _Trials, search: BatchSearch, own_copy_mib: float) -> None:
     trials.run(1, search)
-    if {record.status for *_, record in trials.results[1].records()} & {"failed"}:
+    if any(record.status == "failed" for *_, record in trials.results[1].records()):
         search.fails = math.inf
         trials.run(2, search)
-    if not search.fits:
-        if any(r.status not in ("ok", "out_of_memory") for *_, r in trials.results[int(search.fails)].records()):
-            report_failures([("A batch of 1", trials.results[1])], strict=True)
-        raise ValueError(f"Even a batch of {search.fails} does not fit. {trials.breaches[int(search.fails)]}")
-    while size := search.next_size():
+    while search.fits and (size := search.next_size()):
         trials.run(size, search)
+    if search.fails == math.inf:
+        return
+    too_large = int(search.fails)
+    breach = trials.breaches[too_large]
+    is_negligible = own_copy_mib <= _NEGLIGIBLE_SHARE * trials.room_mib
+    if OWN_COPY in breach and not is_negligible:
+        raise BenchmarkError(
+            f"The largest batch cannot be found beside a second copy of the model. At {too_large:,}: {breach}",
+            "out_of_memory",
+        )
+    if not search.fits:
+        if any(record.status not in ("ok", "out_of_memory") for *_, record in trials.results[too_large].records()):
+            report_failures([("A batch of 1", trials.results[1])], strict=True)
+        raise ValueError(f"Even a batch of {too_large} does not fit. {breach}")
+
+
+def _notes(trials: _Trials, search: BatchSearch, own_copy_mib: float) -> list[str]:
+    "What ended the search, and what became of the caller's copy."
+    if search.fails == math.inf:
+        return [f"No batch over {search.fits:,} is tried."]
+    breach = trials.breaches[int(search.fails)]
+    notes = [f"A batch of {search.fails:,} does not fit. {breach}"]
+    if own_copy_mib and OWN_COPY not in breach and not _uses_host_memory(trials.plan.devices[0]):
+        notes.append(f"{OWN_COPY} {format_mib(own_copy_mib)} of the device. This answer is for one copy, not two.")
+    return notes
+
+# %% ../../nbs/api/20_largest_batch.ipynb #c2cd88b2
+_LARGEST_BATCH = 2**24
+_GROWTH, _CAUTIOUS_GROWTH = 16, 2  # from one trial to the next
 
 
 def largest_batch(
@@ -130,35 +194,42 @@ def largest_batch(
     **kwargs: Any,  # `batch_size=` is that of `sample`, if its first tensor does not show it
 ) -> BenchmarkResult:
     "The measured result of the largest batch that keeps the limits. Its size is `.point['batch_size']`."
-    subject, limits = Subject.of(model, sample, Options().updated(**kwargs)), {} if limits is None else limits
-    place, options = subject.home() if device is None else Device.parse(device), subject.options
+    subject = Subject.of(model, sample, Options().updated(**kwargs))
+    options = subject.options
+    place = subject.home() if device is None else Device.parse(device)
+    limits = {} if limits is None else limits
     entries = _entries(limits, place)
-    if (is_predicted := is_on_meta(model)) and not limits:
+    is_predicted = is_on_meta(model)
+    if is_predicted and not limits:
         raise ValueError("A model on the meta device never runs out of memory. Give a limit on its `peak_mib`.")
     ceilings = {key: limits[key] for key, entry in entries.items() if entry.figure.better == "lower"}
     if calls := max((CALLS_NEEDED.get(entry.name, 0) for entry in entries.values()), default=0):
         options = options.updated(steps=max(calls, options.effort.steps or 0))
-    plan = Plan(
-        resizer(subject), parse_metrics(["memory", *{entries[key].metric for key in ceilings}]), [place], options
-    )
-    search = BatchSearch(_LARGEST_BATCH, growth=16 if options.policy.isolate or place.is_accelerator else 2)
+    metrics: list[Any] = ["memory", *{entries[key].metric for key in ceilings}]
+    if place.is_accelerator and _uses_host_memory(place):
+        metrics.append(_DriverMemory())
+    plan = Plan(resizer(subject, [place]), parse_metrics(metrics), [place], options)
+    could_exhaust_host = _uses_host_memory(place) and not options.policy.isolate
+    search = BatchSearch(_LARGEST_BATCH, growth=_CAUTIOUS_GROWTH if could_exhaust_host else _GROWTH)
+    own_copy_mib = Job([subject], place, []).doubled_bytes() / MIB
+
     with Progress(options.policy.progress) as progress:
-        _search(trials := _Trials(plan, ceilings, _room_mib(place, options), progress), search)
-        best, measured = trials.results[search.fits], {metric.name for metric in plan.metrics}
-        if rest := {*["speed"] * (not is_predicted), *(entry.metric for entry in entries.values())} - measured:
+        trials = _Trials(plan, ceilings, _room_mib(place, options, own_copy_mib), progress)
+        _search(trials, search, own_copy_mib)
+        best = trials.results[search.fits]
+        wanted = {entry.metric for entry in entries.values()}
+        if not is_predicted:
+            wanted.add("speed")
+        if rest := wanted - {metric.name for metric in plan.metrics}:
             more = replace(plan, metrics=parse_metrics(sorted(rest))).measure(best.point, progress)
             best = replace(best, **{name: getattr(more, name) for name in rest})
+
     report_failures([("", best)], options.policy.strict)
     if not best.reasons() and (breach := _breach(best, limits)):
         raise ValueError(f"No batch meets every limit. At {search.fits:,}, the largest that keeps the others, {breach}")
-    note = f"No batch over {search.fits:,} is tried."
-    note = (
-        f"A batch of {search.fails:,} does not fit. {trials.breaches[int(search.fails)]}"
-        if search.fails < math.inf
-        else note
-    )
     memory = best.memory[place.name]
-    return replace(best, memory={place.name: replace(memory, notes=(note, *memory.notes))})
+    notes = (*_notes(trials, search, own_copy_mib), *memory.notes)
+    return replace(best, memory={place.name: replace(memory, notes=notes)})
 
 
 lists_options(largest_batch)

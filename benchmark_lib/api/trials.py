@@ -106,8 +106,6 @@ class Trials:
             score and with_drop(score, score),
             time.monotonic() - started_s,
         )
-        if not outcome.setup["isolate"]:  # it cannot be sent to a worker, which has been said once
-            self.subject = replace(self.subject, options=self.subject.options.updated(isolate=False))
 
     def _scoring(self) -> list[Task]:
         return [Score(self.score)] if self.score else []

@@ -182,6 +182,12 @@ class Device(_Queue):
             return int((self.offers("mem_get_info") or self._generic().get_memory_info)(self.index)[0])
         return None
 
+    def release_cache(self) -> None:
+        "Give back what this process's allocator keeps for reuse. It starts no driver."
+        if (empty_cache := self.offers("empty_cache")) and accelerator_in_use(self.kind):
+            with suppress(RuntimeError):  # an earlier device-side assert broke this process's context, not a worker's
+                empty_cache()
+
     def allocator(self) -> Any:
         "The torch module that holds this device's peak memory statistics, or None if it has none."
         with suppress(RuntimeError, AttributeError):  # an allocator that keeps no statistics

@@ -12,11 +12,10 @@ import linecache
 import marshal
 import pickle
 import sys
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import attrgetter
@@ -29,11 +28,13 @@ from torch import Tensor, nn
 
 from ..base.origins import is_user_function, is_user_module
 from ..devices.device import Device
+from .placeholders import reduce_to_placeholder
+from .resources import reduce_proxy, reduce_resource
 from .storage_file import StorageFile
 from ..model.private import reducers
 from ..model.private.reducers import Reduction
 from ..model.private.torchscript import is_script, script_method_owner
-from ..model.reach import imported_user_modules
+from ..model.reach import imported_user_modules, reachable_tensors
 
 # %% ../../nbs/isolation/01_pickler.ipynb #839a07b6
 @dataclass
@@ -41,6 +42,7 @@ class Manifest:
     "What pickling has come across."
 
     storages: StorageFile
+    folder: Path | None = None  # the job's, if it is for a worker on this machine
     libraries: set[str] = field(default_factory=set)
     classes: set[type] = field(default_factory=set)
     sources: dict[str, Any] = field(default_factory=dict)  # of notebook cells, which have no file
@@ -50,10 +52,12 @@ class Manifest:
 
 
 @contextmanager
-def open_manifest(folder: Path | None, device: Device | None = None) -> Iterator[Manifest]:
+def open_manifest(
+    folder: Path | None, device: Device | None = None, loans: ExitStack | None = None
+) -> Iterator[Manifest]:
     "A manifest that keeps tensors in `folder`, or in the pickle, and after which cloudpickle's registry is as it was."
     with open(folder / "storages", "wb") if folder else nullcontext() as file:
-        manifest = Manifest(StorageFile(file, device))
+        manifest = Manifest(StorageFile(file, device, loans), folder)
         try:
             yield manifest
         finally:
@@ -110,33 +114,56 @@ def _cached(parameters: dict[str, Any], function: Any) -> Any:
     return lru_cache(**parameters)(function)
 
 
-def _new_lock(reentrant: bool) -> object:
-    return threading.RLock() if reentrant else threading.Lock()
-
-
 _CACHED_FUNCTION: Any = type(lru_cache(print))
-_IS_REENTRANT = {type(_new_lock(reentrant)): reentrant for reentrant in (False, True)}
 _IMPORT_MACHINERY = ("__builtins__", "__loader__", "__spec__", "__warningregistry__")
 
 # %% ../../nbs/isolation/01_pickler.ipynb #527961fe
+def _reduce_object(value: Any, manifest: Manifest) -> Any:
+    try:
+        if reduction := reduce_resource(value, manifest.folder):
+            return reduction
+        if reduce := cloudpickle.Pickler.dispatch_table.get(type(value)):
+            return reduce(value)
+        return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    except Exception as error:
+        if isinstance(value, nn.Module):  # it refuses, but its parts may not
+            return reducers.reduce_module(value)
+        if not manifest.folder or reachable_tensors(value):
+            raise
+        return reduce_to_placeholder(value, f"{type(error).__name__}: {error}")
+
+# %% ../../nbs/isolation/01_pickler.ipynb #b75d1519
 class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
     "cloudpickle, mended for models."
 
     def __init__(self, file: IO[bytes], manifest: Manifest) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.manifest = manifest
+        self.latest_id: int | None = None  # of the object that it was asked about last
 
     def reducer_override(self, value: Any) -> Any:
+        self.latest_id = id(value)
         if type(value) in (Tensor, nn.Parameter) and not value.is_mkldnn or type(value) is OrderedDict:
             return NotImplemented
+        if type(value) in weakref.ProxyTypes:
+            return reduce_proxy(value)
         if isinstance(value, Tensor):
-            if reducers.is_parameter_subclass(value):
-                return reducers.reduce_parameter(value)
-            return (Tensor.to_mkldnn, (value.to_dense(),)) if value.is_mkldnn else NotImplemented
-        if isinstance(value, type | FunctionType):
+            return self._reduce_tensor(value)
+        is_code = isinstance(value, type | FunctionType)
+        if is_code:
             self._note_origin(value)
-        ours = self.manifest.storages.reduce(value) or self._reduce_torch(value) or self._reduce_python(value)
-        return ours or super().reducer_override(value)
+        if ours := self.manifest.storages.reduce(value) or self._reduce_torch(value) or self._reduce_python(value):
+            return ours
+        return super().reducer_override(value) if is_code else _reduce_object(value, self.manifest)
+
+    def _reduce_tensor(self, tensor: Tensor) -> Any:
+        if reducers.is_parameter_subclass(tensor):
+            return reducers.reduce_parameter(tensor)
+        if tensor.is_mkldnn:
+            return Tensor.to_mkldnn, (tensor.to_dense(),)
+        if nn.parameter.is_lazy(tensor):
+            return NotImplemented
+        return reducers.reduce_subclass(tensor, self.manifest.storages.target_for(tensor.device))
 
     def _note_origin(self, code: type | FunctionType) -> None:
         name = code.__module__ or "__main__"
@@ -179,9 +206,7 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_cell(value)
         if isinstance(value, _CACHED_FUNCTION) and is_user_function(value.__wrapped__):
             return _cached, (value.cache_parameters(), value.__wrapped__)
-        if type(value) is weakref.ref and value() is not None:
-            return weakref.ref, (value(),)
-        return (_new_lock, (_IS_REENTRANT[type(value)],)) if type(value) in _IS_REENTRANT else None
+        return None
 
     def _reduce_python_module(self, module: ModuleType) -> Reduction:
         if is_user_module(module.__name__):

@@ -9,6 +9,7 @@ __all__ = ['StorageFile']
 import ctypes
 import io
 import warnings
+from contextlib import ExitStack
 from itertools import count
 from typing import IO, Any
 
@@ -16,7 +17,9 @@ import torch
 from torch import UntypedStorage
 
 from ..devices.device import Device
+from .placeholders import Unsendable, UnsendableError
 from ..model.private.reducers import Reduction, typed, untyped
+from ..model.private.sharing import borrow, release, share
 
 # %% ../../nbs/isolation/00_storage_file.ipynb #81e95545
 def _memory_of(storage: UntypedStorage) -> Any:
@@ -31,44 +34,99 @@ def _read_storage(source: str | bytes, offset: int, size_bytes: int, device: str
     return data.to(device).untyped_storage()  # a storage cannot move itself to every device, as a tensor can
 
 
-def _load_script(path: str) -> Any:
+def _load_script(path: str, original_id: int) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that TorchScript is deprecated
-        return torch.jit.load(path)
+        try:
+            return torch.jit.load(path)
+        except RuntimeError as error:
+            cause = f"torch cannot load what it saves of it: {str(error).strip().splitlines()[0]}"
+            raise UnsendableError(Unsendable(cause, original_id)) from None
+
+# %% ../../nbs/isolation/00_storage_file.ipynb #e7c1ae38
+_PIECE_BYTES = 2**26  # so that the host needs no room for a whole weight
+_LEAST_LENT_BYTES = 2**12  # a lent storage cannot be resized, which observers do to their small buffers
 
 
+def _pieces_of(storage: UntypedStorage) -> tuple[torch.Tensor, ...]:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).split(_PIECE_BYTES)
+
+
+def _write(storage: UntypedStorage, file: IO[bytes]) -> None:
+    if storage.device.type == "cpu":
+        file.write(_memory_of(storage))
+        return
+    for piece in _pieces_of(storage):
+        file.write(piece.cpu().numpy().data)
+
+
+def _write_back(storage: UntypedStorage, file: io.BufferedReader, offset: int) -> None:
+    file.seek(offset)
+    for piece in _pieces_of(storage):
+        saved = torch.empty_like(piece, device="cpu")
+        file.readinto(saved.numpy().data)
+        piece.copy_(saved)
+
+# %% ../../nbs/isolation/00_storage_file.ipynb #1f606f5e
 class _Written:
-    "One storage's place in the file. Pickle makes it once, however many tensors share it."
+    "How one storage is made again. Pickle makes it once, however many tensors share it."
 
-    def __init__(self, storage: UntypedStorage, place: tuple[str | bytes, int, int, str]) -> None:
-        self.storage, self.place = storage, place  # holding the storage keeps its id from being reused
+    def __init__(self, storage: UntypedStorage, reduction: Reduction) -> None:
+        self.storage = storage  # holding it keeps its id from being reused
+        self.reduction = reduction
 
     def __reduce__(self) -> Reduction:
-        return _read_storage, self.place
+        return self.reduction
 
 
 class StorageFile:
     "Writes storages to `file` as pickling meets them. Without a file, for another machine, they stay in the pickle."
 
-    def __init__(self, file: IO[bytes] | None, device: Device | None) -> None:
-        self.file, self.device, self.numbers = file, device, count()
+    def __init__(
+        self,
+        file: IO[bytes] | None,
+        device: Device | None,
+        loans: ExitStack | None = None,  # if given, what is on the job's card is lent until this closes
+    ) -> None:
+        self.file = file
+        self.device = device
+        self.loans = loans
+        self.numbers = count()
         self.written: dict[int, _Written] = {}
+        if file and loans:  # opened now, since the job's folder may be gone by the end
+            self.backup = loans.enter_context(open(file.name, "rb"))  # noqa: SIM115
+
+    def target_for(self, device: torch.device) -> torch.device:
+        "Where a tensor arrives. One on an accelerator goes straight to the job's device, and never to another card."
+        if device.type in ("cpu", "meta"):
+            return device
+        if not self.file:
+            return torch.device("cpu")
+        return self.device.torch_device if self.device else device
+
+    def _store(self, storage: UntypedStorage) -> Reduction:
+        target = self.target_for(storage.device)
+        if not self.file:
+            _write(storage, buffer := io.BytesIO())
+            return _read_storage, (buffer.getvalue(), 0, storage.nbytes(), str(target))
+        offset = self.file.tell()
+        _write(storage, self.file)
+        stays_on_card = target == storage.device and target.type != "cpu"
+        if self.loans and stays_on_card and storage.nbytes() >= _LEAST_LENT_BYTES:
+            self.file.flush()
+            handle = share(storage)
+            self.loans.callback(_write_back, storage, self.backup, offset)
+            self.loans.callback(release, handle)
+            return borrow, (handle,)
+        return _read_storage, (self.file.name, offset, storage.nbytes(), str(target))
 
     def reduce(self, value: Any) -> Reduction | None:
-        "A storage as its place in the file. None for anything else."
+        "A storage as its place in the file, or as a loan. None for anything else."
         if not isinstance(value, UntypedStorage | torch.TypedStorage):
             return None
         storage, dtype = untyped(value)
         if id(storage) not in self.written:
-            # What is on an accelerator goes straight to the job's device, never to a card that the job does not need.
-            target = self.device.torch_device if self.device and storage.device.type != "cpu" else storage.device
-            on_host = storage.cpu()
-            if self.file:
-                place: Any = (self.file.name, self.file.tell(), storage.nbytes(), str(target))
-                self.file.write(_memory_of(on_host))
-            else:
-                place = (bytes(_memory_of(on_host)), 0, storage.nbytes(), "cpu")
-            self.written[id(storage)] = _Written(storage, place)
+            self.written[id(storage)] = _Written(storage, self._store(storage))
         return typed, (self.written[id(storage)], dtype)
 
     def reduce_script(self, script: Any) -> Reduction:
@@ -79,4 +137,4 @@ class StorageFile:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             script.save(path)
-        return _load_script, (path,)
+        return _load_script, (path, id(script))

@@ -28,6 +28,7 @@ from ..devices.device import Device, vendor_modules
 from ..devices.settings import apply_settings, read_settings
 from .patches import Patch, apply_patches, find_patches
 from .pickler import ModelPickler, dumps, open_manifest
+from .placeholders import Unsendable, UnsendableError
 from ..jobs.job import Job
 from ..model.private.reducers import OpDefinition, custom_op_source, custom_ops
 
@@ -119,14 +120,17 @@ def search_path() -> list[str]:
 _NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "ORT_DISABLE_TELEMETRY": "1"}  # each is read at import
 
 
-def _pack_state(job: Job, folder: Path) -> set[str]:
+def _pack_state(job: Job, folder: Path, loans: ExitStack | None) -> set[str]:
     "Write the job with all of the caller's that its model may need, and give the libraries among that."
-    with open_manifest(folder, job.destination()) as manifest, open(folder / "job", "wb") as file:
+    with open_manifest(folder, job.destination(), loans) as manifest, open(folder / "job", "wb") as file:
         pickler = ModelPickler(file, manifest)
-        pickler.dump(job)
-        pickler.dump({} if job.python else _registries(manifest.classes))
-        for module in manifest.imported:  # the list grows as their own functions are met
-            pickler.dump(module)
+        try:
+            pickler.dump(job)
+            pickler.dump({} if job.python else _registries(manifest.classes))
+            for module in manifest.imported:  # the list grows as their own functions are met
+                pickler.dump(module)
+        except Exception as error:
+            raise UnsendableError(Unsendable(f"{type(error).__name__}: {error}", pickler.latest_id)) from error
         if job.python:
             (folder / "state").write_bytes(pickle.dumps(None))
             return set()
@@ -145,13 +149,13 @@ def _pack_state(job: Job, folder: Path) -> set[str]:
     return manifest.libraries | _op_libraries() | {"torch._dynamo"} & sys.modules.keys()
 
 
-def pack(job: Job, folder: Path) -> None:
-    "Write `job` into `folder`."
+def pack(job: Job, folder: Path, loans: ExitStack | None = None) -> None:
+    "Write `job` into `folder`. With `loans`, what is on its card is lent until that closes, and is then put back."
     with ExitStack() as undo:
         if gc.isenabled():  # the pickler keeps all that it makes, so collecting would only double the time
             gc.disable()
             undo.callback(gc.enable)
-        libraries = _pack_state(job, folder) | set(job.imports) | vendor_modules()
+        libraries = _pack_state(job, folder, loans) | set(job.imports) | vendor_modules()
     other_python = None if job.python == sys.executable else job.python
     cpus = os.sched_getaffinity(0) if sys.platform == "linux" else None
     # Compiled kernels outlive the job's folder, so that the next job need not compile them again.

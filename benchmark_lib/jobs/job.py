@@ -20,7 +20,7 @@ from .preserve import Undo, preserved_model, preserved_process
 from .session import Session
 from .subject import Subject
 from .tasks import Task
-from ..model.reach import reachable_tensors
+from ..model.reach import reachable, reachable_tensors
 from ..model.storages import stored_bytes
 from ..records.record import Record
 from ..sensors.crew import Crew
@@ -42,10 +42,16 @@ class Job:
         serves = self.device and any(task.serves for task in self.tasks)
         return getattr(subjects[0].options.setup.workload, "replicas", 1) if serves else 1
 
+    def known_subjects(self) -> list[Subject]:
+        "The subjects or, if those are built in the job, any that they are built from."
+        if callable(self.subjects):
+            return [part for part in reachable(self.subjects, into_modules=False) if isinstance(part, Subject)]
+        return list(self.subjects)
+
     def tensors(self) -> list[torch.Tensor]:
-        "The tensors of the subjects that exist already."
-        subjects = [] if callable(self.subjects) else self.subjects
-        return reachable_tensors([subject.held() for subject in subjects])
+        "The tensors that exist already: the subjects', or those that they are built from."
+        builder = self.subjects if callable(self.subjects) else None
+        return reachable_tensors([builder, *(subject.held() for subject in self.known_subjects())])
 
     def destination(self) -> Device | None:
         "Where a worker puts the tensors that are on an accelerator. None leaves each on its own."

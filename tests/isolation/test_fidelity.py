@@ -52,7 +52,7 @@ def test_the_zoo(case):
     name, model, inputs, *_ = case
     if name == "jit_optimized":  # torch cannot load what it saves of this one
         result, warned = quick_benchmark(model, inputs, metrics="speed")
-        assert result.speed["cpu"].status == "ok" and "unprotected" in warned[0]
+        assert result.speed["cpu"].status == "unsupported" and "isolate=False" in warned[0]
     else:
         assert_same_output(model, inputs)
 
@@ -226,30 +226,6 @@ def test_the_callers_settings_are_mirrored(monkeypatch, tmp_path):
     assert in_worker(read_settings) == before
     assert in_worker(torch.get_num_threads, threads=3) == 3
 
-
-class RefusesToLoad(nn.Linear):
-    def __setstate__(self, state):
-        raise RuntimeError("only here")
-
-
-def with_a_generator():
-    model = nn.Linear(16, 4)
-    model.batches = (batch for batch in range(3))
-    return model
-
-
-def with_an_op_of_this_process():
-    library = with_an_op_of_this_process.library = torch.library.Library("only_here", "FRAGMENT")
-    library.define("negate(Tensor x) -> Tensor")
-    library.impl("negate", torch.neg, "CPU")
-    return lambda x: torch.ops.only_here.negate(x)
-
-
-@pytest.mark.parametrize("build", [with_a_generator, lambda: RefusesToLoad(16, 4), with_an_op_of_this_process])
-def test_a_model_that_cannot_be_sent_runs_here_after_a_warning(build):
-    result, warned = quick_benchmark(build(), X, devices=["cpu", "cpu:0"], metrics=("size", "speed"))
-    assert len(warned) == 1 and "unprotected" in warned[0]
-    assert {record.status for *_, record in result.records()} == {"ok"} and result.setup["isolate"] is False
 
 
 def test_prints_and_warnings_arrive_once(capfd):

@@ -29,13 +29,16 @@ PROFILER_SLOWDOWN = 3  # of every later kernel in that process; a real one is mi
 
 
 class Card(ctypes.Structure):
-    """What the caller and its workers share. Tests set the first four."""
+    """What the caller and its workers share. Tests set the first six."""
 
     _fields_ = [
         ("kernel_s", ctypes.c_double),
         ("capacity_bytes", ctypes.c_int64),
         ("counter_gain", ctypes.c_double),  # below 1, the energy counter reads low
         ("tells_free_memory", ctypes.c_bool),
+        ("shares_memory", ctypes.c_bool),  # between processes, as CUDA does
+        ("cached_bytes", ctypes.c_int64),  # that the caller's allocator keeps for reuse
+        ("open_handles", ctypes.c_int64),  # on memory that the caller shared
         ("caller_pid", ctypes.c_int64),
         ("caller_bytes", ctypes.c_int64),
         ("counter_reads", ctypes.c_int64),
@@ -44,6 +47,7 @@ class Card(ctypes.Structure):
     def reset(self):
         self.kernel_s, self.capacity_bytes, self.counter_gain = 0, 2**30, 1
         self.tells_free_memory, self.counter_reads = True, 0
+        self.shares_memory, self.cached_bytes = True, 0
 
 
 def _open_card():
@@ -104,7 +108,13 @@ class SIMGraph:
 
 
 def _free_bytes():
-    return card.capacity_bytes - own.used_bytes - (0 if os.getpid() == card.caller_pid else card.caller_bytes)
+    others_bytes = 0 if os.getpid() == card.caller_pid else card.caller_bytes + card.cached_bytes
+    return card.capacity_bytes - own.used_bytes - others_bytes
+
+
+def _empty_cache():
+    if os.getpid() == card.caller_pid:
+        card.cached_bytes = 0
 
 
 def _charge(size_bytes):
@@ -152,6 +162,41 @@ def _new_storage(cls, *args, **kwargs):
     if str(kwargs.get("device")).startswith("sim"):
         return torch.empty(*args, dtype=torch.uint8, device="sim").untyped_storage()
     return torch._C.StorageBase.__new__(cls, *args, **kwargs)
+
+
+# Sharing between processes. The borrower maps a file, whose bytes reach the lender when the handle is released.
+
+_lent = {}
+
+
+def _share(storage):
+    if storage.device.type != "sim" or not card.shares_memory:
+        raise RuntimeError("_share_cuda_: only available on CUDA")
+    memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    file = tempfile.NamedTemporaryFile(buffering=0)  # noqa: SIM115 (it lasts until the handle is released)
+    file.write(memory)
+    _lent[file.name] = file, memory
+    card.open_handles += 1
+    return 0, file.name, storage.nbytes(), 0, file.name, 0, b"", False
+
+
+def _open_shared(index, name, size_bytes, offset, counter, counter_offset, event, needs_event):
+    host = torch.from_file(name, shared=True, size=size_bytes, dtype=torch.uint8)
+    storage = _seen_on("sim:0", host).untyped_storage()
+    weakref.finalize(storage, lambda: (host, _count_release()))  # as torch does, unless the borrower is killed
+    return storage
+
+
+def _count_release():
+    card.open_handles -= 1
+
+
+def _release(counter, counter_offset):
+    file, memory = _lent.pop(counter)
+    with file:
+        file.seek(0)
+        file.readinto(memory)
+    _count_release()
 
 
 # The kernels
@@ -267,7 +312,7 @@ vars(sim).update(
     get_rng_state=lambda device=None: torch.get_rng_state(),
     set_rng_state=lambda state, device=None: torch.set_rng_state(state),
     get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
-    empty_cache=lambda: None,
+    empty_cache=_empty_cache,
     mem_get_info=_mem_get_info,
     memory_stats=_memory_stats,
     reset_peak_memory_stats=lambda index=0: setattr(own, "peak_bytes", own.used_bytes),
@@ -275,6 +320,9 @@ vars(sim).update(
 _setup_privateuseone_for_python_backend("sim", sim)
 torch._C._accelerator_synchronizeDevice = synchronize  # a backend in Python has no hook for this one
 torch.UntypedStorage.__new__ = _new_storage
+torch.UntypedStorage._share_cuda_ = _share
+torch.UntypedStorage._new_shared_cuda = staticmethod(_open_shared)
+torch.UntypedStorage._release_ipc_counter_cuda = staticmethod(_release)
 _fallback, _overrides = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 _fallback.fallback(_kernel, "PrivateUse1")
 _CREATING = (aten.empty_strided.default, aten.empty.memory_format)  # `torch.tensor` cannot reach a fallback for these

@@ -152,26 +152,6 @@ def test_a_batch_sweep_stops_where_the_device_is_full(card):
     assert "Not tried" in found.results[2].speed["sim"].reason
 
 
-@pytest.mark.parametrize("tells_free_memory", [True, False])
-def test_a_model_that_fills_most_of_the_device_is_measured_in_place(card, tells_free_memory):
-    card.capacity_bytes, card.tells_free_memory = 24 * MIB, tells_free_memory
-    model, x = square(16)
-    before = model.weight.clone()
-    result, warned = with_warnings(bl.benchmark, model.to("sim"), x, **NO_ENERGY)
-    assert {record.status for *_, record in result.records()} == {"ok"} and result.memory["sim"].weights_mib == 16
-    assert len(warned) == 1 and "no room" in warned[0] and "unprotected" in warned[0]
-    assert result.speed["cpu"].steady_malloc  # the CPU's job still had a worker
-    assert model.training and model.weight.device.type == "sim" and torch.equal(model.weight.cpu(), before)
-    assert bl.measure_size(model).num_params == 4 * MIB  # and without a warning, since it needs no card
-
-
-def test_running_out_beside_the_callers_copy_names_that_copy(card):
-    card.capacity_bytes = 40 * MIB
-    model, x = square(16)
-    with pytest.raises(bl.BenchmarkError, match="Your own copy of the model takes 16.0 MiB"):
-        bl.measure_speed(model.to("sim"), x.expand(768, -1).contiguous(), **QUICK)
-
-
 # The CPU pass
 
 
@@ -204,6 +184,25 @@ def test_a_slow_cpu_pass_is_stopped(monkeypatch, isolate):
     assert 'devices="cpu"' in result.speed["cpu"].reason and model.training
 
 
+@pytest.mark.parametrize("fault", [lambda: 1 / 0, segfault], ids=["raises", "crashes"])
+def test_a_cpu_pass_that_fails_is_skipped_unless_it_is_asked_for(fault):
+    model = mlp()
+    model.register_forward_pre_hook(lambda module, args: fault() if args[0].is_cpu else None)
+    result, warned = with_warnings(bl.benchmark, model, X, strict=True, **NO_ENERGY)
+    assert (result.speed["sim"].status, result.speed["cpu"].status, result.compute.macs) == ("ok", "skipped", 640)
+    assert all_nan(result.speed["cpu"]) and "did not run there" in warned[0]
+    with pytest.raises(bl.BenchmarkError):
+        bl.benchmark(model, X, devices=["sim", "cpu"], strict=True, **NO_ENERGY)
+
+
+def test_a_wrapper_arrives_on_the_device_of_its_inner_tensors():
+    quantization = pytest.importorskip("torchao.quantization")
+    model = mlp()
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig(set_inductor_config=False))
+    result = bl.benchmark(model.to("sim"), X, devices=["sim", "cpu"], metrics=("size", "speed"), strict=True, **QUICK)
+    assert all_finite(result.speed["cpu"]) and result.size.num_params == 340
+
+
 def test_a_store_measures_a_skipped_pass_once_it_is_asked_for(monkeypatch, tmp_path):
     monkeypatch.setattr(runner, "_EXTRA_PASS_BYTES", 1)
 
@@ -229,4 +228,4 @@ def test_samples_and_a_score_on_the_device(card):
     assert found.scores["b"].per_example == (1, 1) and min(result.speed["sim"].samples_ms) >= 30
     assert result.memory["sim"].peak_mib * MIB == 4 * (340 + 3 * 64 * 16)
     inside = bl.compare({"a": mlp()}, X, metrics="speed", score=lambda model: model[0](X).numel(), **QUICK).scores["a"]
-    assert inside.value == 32 and "taken on cpu" in inside.notes[0]
+    assert (inside.value, inside.notes) == (32, ())

@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['Reduction', 'set_attributes', 'pickles_itself', 'python_hooks', 'reduce_module', 'is_parameter_subclass',
-           'reduce_parameter', 'dynamo_context', 'reduce_compiled', 'custom_ops', 'custom_op_source', 'reduce_op',
-           'OpDefinition', 'untyped', 'typed']
+           'reduce_parameter', 'reduce_subclass', 'dynamo_context', 'reduce_compiled', 'custom_ops', 'custom_op_source',
+           'reduce_op', 'OpDefinition', 'untyped', 'typed']
 
 # %% ../../../nbs/model/private/02_reducers.ipynb #b151d2f0
 import inspect
+import pickle
 from collections import OrderedDict
 from collections.abc import Callable
 from operator import attrgetter
@@ -83,6 +84,17 @@ def reduce_parameter(parameter: torch.Tensor) -> Reduction:
     with torch._C.DisableTorchFunctionSubclass():
         arguments = (type(parameter), parameter.data, parameter.requires_grad)
     return _parameter, arguments, dict(vars(parameter)), None, None, set_attributes
+
+# %% ../../../nbs/model/private/02_reducers.ipynb #a56a8d34
+def reduce_subclass(tensor: torch.Tensor, device: torch.device) -> Any:
+    "torch's own reduction of a tensor subclass, with a wrapper put on `device`."
+    reduction: Any = tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    if reduction[0] is not torch._tensor._rebuild_from_type_v2:
+        return reduction
+    rebuild, cls, arguments, state = reduction[1]
+    if rebuild is torch._utils._rebuild_wrapper_subclass:
+        arguments = tuple(device if isinstance(item, torch.device) else item for item in arguments)
+    return reduction[0], (rebuild, cls, arguments, state)
 
 # %% ../../../nbs/model/private/02_reducers.ipynb #e1800896
 def dynamo_context(value: Any) -> Any:
