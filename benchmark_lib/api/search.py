@@ -88,7 +88,8 @@ class Search:
             return "It uses the same compiler as `compile`, which was well behind."
         if "runtime" not in recipe.settles or any(own.rounds_to for own in blend.recipes):
             return ""
-        arithmetic_ms = 2 * sum(row.macs for row in found.op_rows) / found.ceilings.gflops / 1e6
+        # Each op's floor is at its own ceiling: a card's convolutions may be in TF32 while its matmuls are not.
+        arithmetic_ms = sum(row.floor_ms for row in found.op_rows if row.bound == "compute")
         if arithmetic_ms * lead > 1.1 * found.latency_ms:  # a clever kernel can beat the ceiling by a little
             most = significant(max(found.latency_ms / arithmetic_ms, 1))
             reached = f"and {significant(lead)} has been reached"

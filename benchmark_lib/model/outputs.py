@@ -257,6 +257,7 @@ def _agreement_over(baseline: Outputs, other: Outputs, judge: Callable[[Outputs,
     return replace(
         found[worst],
         notes=tuple(notes),
+        lower_bounds=max(one.lower_bounds for one in found),
         max_abs_error=max(one.max_abs_error for one in found),
         argmax_match=sum(share * count for share, count in matches) / predictions if matches else nan,
         worst_sample=worst,
@@ -284,9 +285,10 @@ def agreement_of(baseline: Outputs, other: Outputs, rtol: float | None = None, a
     notes = []
     if not math.isnan(argmax_match) and _predictions(baseline) == 1:
         notes.append("The outputs were compared on one prediction. Pass a larger batch, or a `score`.")
-    if any(isinstance(expected, Digest) for expected, _ in pairs):
+    if is_digested := any(isinstance(expected, Digest) for expected, _ in pairs):
         notes.append(_DIGESTED)
     return Agreement(
+        lower_bounds=("max_abs_error",) if is_digested else (),
         notes=tuple(notes),
         agrees=errors.are_small and baseline.texts == other.texts,
         max_abs_error=errors.largest,

@@ -18,18 +18,31 @@ from ..model.private.torchscript import is_script
 from ..model.storages import stored_bytes
 from ..model.weights import weights_of
 from .findings import Evidence, Timed, against, findings_from
-from .op_times import apportion, take_rounds, with_fewer_threads
+from .op_times import Shares, apportion, take_rounds, with_fewer_threads
 from .peak import at_the_peak
 from .step import Metric, Step, typical_step
-from .traffic import Census, Place
+from .traffic import Census, Op, Place
 from .watching import compiler_off
-from ..records.diagnosis import OUTSIDE, Bound, Ceilings, OpRow, totals
+from ..records.diagnosis import OUTSIDE, UNSEEN, Bound, Ceilings, OpRow, totals
 from ..results.diagnosis import Diagnosis
 from ..sensors.ceilings import gflops_of, measure_ceilings, product
 from ..sensors.host_memory import steady_malloc
 from ..sensors.load import Load, own_cores
 
 # %% ../../nbs/profilers/20_diagnosing.ipynb #35f14ca8
+def _timed(step: Step, ops: Sequence[Op], shares: Shares, ceilings: Ceilings, machine_speed: float) -> list[Timed]:
+    weight_bytes = stored_bytes(tensor for weight in weights_of(step.model) for tensor in weight.stored)
+    timed = [
+        against(ceilings, op, time_ms, weight_bytes, machine_speed)
+        for op, time_ms in zip(ops, shares.op_ms.tolist(), strict=True)
+    ]
+    owners = [("", "forward"), *(op.place[1:] for op in ops)]
+    for (module, phase), time_ms in zip(owners, shares.unseen_ms.tolist(), strict=True):
+        if time_ms:
+            timed.append(Timed(Op((UNSEEN, module, phase), is_counted=False), time_ms, 0.0, "unknown"))
+    return timed
+
+
 def _rows(timed: Sequence[Timed], outside_ms: float) -> tuple[OpRow, ...]:
     groups: dict[Place, list[Timed]] = defaultdict(list)
     for one in timed:
@@ -57,16 +70,19 @@ def _thread_counts(step: Step, efficiency: float) -> list[int]:
     return [] if step.work.place.is_accelerator else sorted(count for count in counts if 0 < count < threads)
 
 
-def _doubts(step: Step, census: Census, factor: float, machine_speed: float) -> Iterator[str]:
+def _doubts(step: Step, census: Census, shares: Shares, machine_speed: float) -> Iterator[str]:
     parts = [step.model, *census.locator.modules.values()]
     if census.uncounted:
-        yield f"The floor is too low: there is no formula for the MACs of {', '.join(sorted(census.uncounted))}."
+        names = ", ".join(sorted(census.uncounted))
+        yield f"The floor is a lower bound: there is no formula for {names}. Add one with `register_macs`."
+    if shares.unseen_ms.any():
+        yield "The floor is a lower bound: it leaves out the kernels that bypass torch's dispatcher."
     if any(map(is_compiled, parts)):
         yield "Compiled parts ran eagerly, so this is the diagnosis of the model without its compiler."
     if any(map(is_script, parts)):
         yield "TorchScript does not show its modules, so their ops are charged to the caller."
-    if abs(1 / factor - 1) > 0.15:
-        yield f"Under watch the ops took {1 / factor:.0%} of the latency, and were scaled to it. Read them as shares."
+    if abs((watched := 1 / shares.factor) - 1) > 0.15:
+        yield f"Under watch the ops took {watched:.0%} of the latency, and were scaled to it. Read them as shares."
     if not 0.8 < machine_speed < 1.25:
         yield f"The machine ran at {machine_speed:.0%} of its matmul ceiling meanwhile. The floor allows for that."
 
@@ -83,26 +99,34 @@ class Diagnosing(Metric):
 
     def measure(self, step: Step) -> Diagnosis:
         step, notes = typical_step(step)
+        place = step.work.place
         if step.options.setup.steady_malloc and step.owns_process:
             steady_malloc()
         with compiler_off():
-            census, load, place = Census(step), Load(), step.work.place
+            census = Census(step)
+            load = Load()
             dtypes = [*totals([op for op in census.ops if op.macs], "dtype", "macs")] or ["float32"]
             ceilings = measure_ceilings(place, dtypes, self.known)
             side = next(side for dtype, side, _ in ceilings.matmuls if dtype == dtypes[0])
             rounds = take_rounds(step, census.ops, product(dtypes[0], side, place))
             speed = gflops_of(side, rounds.product_s) / ceilings.gflops
-            speed = speed if abs(speed - 1) > _STEADY else 1
-            times_ms, outside_ms, factor = apportion(rounds, ceilings.dispatch_us / 1e3)
-            weight_bytes = stored_bytes(tensor for weight in weights_of(step.model) for tensor in weight.stored)
-            pairs = zip(census.ops, times_ms.tolist(), strict=True)
-            timed = [against(ceilings, op, time_ms, weight_bytes, speed) for op, time_ms in pairs]
-            floor_ms, latency_ms, rows = sum(one.floor_ms for one in timed), rounds.latency_ms, _rows(timed, outside_ms)
+            if abs(speed - 1) <= _STEADY:
+                speed = 1
+            shares = apportion(rounds, ceilings.dispatch_us / 1e3)
+            timed = _timed(step, census.ops, shares, ceilings, speed)
+            floor_ms = sum(one.floor_ms for one in timed)
+            latency_ms = rounds.latency_ms
             notes += load.doubts(1 if place.is_accelerator else torch.get_num_threads())
             fewer = with_fewer_threads(step, _thread_counts(step, floor_ms / latency_ms), latency_ms)
             memory = at_the_peak(step, len(census.ops))
         fault_ms = rounds.faults * ceilings.page_fault_us / 1e3 if ceilings.page_fault_us > 0 else 0
-        evidence = Evidence(timed, latency_ms, outside_ms, rounds.faults, fault_ms, fewer, place.kind, step.work.trains)
+        evidence = Evidence(
+            timed, latency_ms, shares.outside_ms, rounds.faults, fault_ms, fewer, place.kind, step.work.trains
+        )
+        rows = _rows(timed, shares.outside_ms)
+        lower_bounds = memory.pop("lower_bounds")
+        if not all(one.op.is_counted for one in timed):
+            lower_bounds += ("floor_ms", "efficiency")
         return Diagnosis(
             device=place.name,
             bound=next(iter(totals(rows, "bound", "time_ms"))),
@@ -112,6 +136,7 @@ class Diagnosing(Metric):
             ceilings=ceilings,
             findings=findings_from(evidence),
             op_rows=rows,
-            notes=(*notes, *_doubts(step, census, factor, speed)),
+            notes=(*notes, *memory.pop("notes"), *_doubts(step, census, shares, speed)),
+            lower_bounds=lower_bounds,
             **memory,
         )

@@ -40,8 +40,11 @@ def against(ceilings: Ceilings, op: Op, time_ms: float, all_weight_bytes: int, m
     memory_ms = ceilings.moving_ms(op.weight_bytes, max(all_weight_bytes, op.moved_bytes))
     memory_ms += ceilings.moving_ms(op.moved_bytes - op.weight_bytes, op.moved_bytes)
     floor_ms = min(max(compute_ms, memory_ms), time_ms)
-    if time_ms < _SET_UP * dispatch_ms and floor_ms < max(dispatch_ms, time_ms / 4) or not floor_ms:
+    is_small = time_ms < _SET_UP * dispatch_ms and floor_ms < max(dispatch_ms, time_ms / 4)
+    if is_small or (op.is_counted and not floor_ms):
         return Timed(op, time_ms, floor_ms, "overhead")
+    if not op.is_counted:
+        return Timed(op, time_ms, floor_ms, "unknown")
     return Timed(op, time_ms, floor_ms, "compute" if compute_ms >= memory_ms else "memory")
 
 # %% ../../nbs/profilers/19_findings.ipynb #7ced2c33
@@ -128,6 +131,16 @@ def _overhead(found: Evidence) -> Iterator[Finding]:
     )
 
 # %% ../../nbs/profilers/19_findings.ipynb #f70259df
+def _unknown_kernels(found: Evidence) -> Iterator[Finding]:
+    ops, time_ms = found.claim(lambda one: one.bound == "unknown")
+    if ops:
+        yield (
+            time_ms,
+            f"Kernels whose work is unknown take {found.share(time_ms)}, chiefly {_costliest(ops)}. To give one a "
+            "floor, make it a `torch.library.custom_op` if it is no op yet, and pass it to `register_macs`.",
+        )
+
+
 def _copies(found: Evidence) -> Iterator[Finding]:
     ops, time_ms = found.claim(lambda one: _COPY.fullmatch(one.name))
     if ops:
@@ -172,7 +185,7 @@ def _bandwidth(found: Evidence) -> Iterator[Finding]:
             )
 
 # %% ../../nbs/profilers/19_findings.ipynb #5d327441
-_RULES = (_threads, _waits, _page_faults, _overhead, _copies, _slow_kernels, _bandwidth)
+_RULES = (_threads, _waits, _page_faults, _overhead, _unknown_kernels, _copies, _slow_kernels, _bandwidth)
 NEAR_FLOOR, _WORTH_SAYING, _MOST_FINDINGS = 0.8, 0.05, 5
 
 

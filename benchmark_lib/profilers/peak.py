@@ -82,7 +82,12 @@ def at_the_peak(step: Step, op_count: int) -> dict[str, Any]:
     total_bytes = tensors_bytes + levels.workspaces(tensors_bytes)
     top = int(total_bytes.argmax())
     op, module, _ = levels.places[top] if levels.places else ("", "", "")
-    call_bytes = total_bytes[top] if math.isnan(call_bytes) else call_bytes
+    lower_bounds: tuple[str, ...] = ()
+    notes = []
+    if math.isnan(call_bytes):
+        call_bytes = total_bytes[top]
+        lower_bounds = ("peak_mib", "workspace_mib")
+        notes.append("The peak is a lower bound: the allocator gives none, so it is that of the tensors alone.")
     total_bytes = np.minimum(total_bytes, call_bytes)
     total_bytes[top], scales = call_bytes, np.minimum(call_bytes / np.maximum(tensors_bytes, 1), 1)
     workspaces = np.maximum(total_bytes - tensors_bytes, 0)
@@ -98,6 +103,8 @@ def at_the_peak(step: Step, op_count: int) -> dict[str, Any]:
         alive[owner] += life.size_bytes * scales[top] * (life.born <= top < life.died)
     holdings = [Holding(module=name, kind=kind, mib=float(b / MIB)) for (name, kind), b in alive.items() if b]
     return {
+        "lower_bounds": lower_bounds,
+        "notes": notes,
         "peak_mib": float(held.total() + call_bytes) / MIB,
         "workspace_mib": float(workspaces[top]) / MIB,
         "peak_op": f"{op} in `{module}`" if module else op,

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..devices.tf32 import tf32_kinds
 from ..model.locator import Locator
 from ..model.reach import reachable_tensors
 from ..model.storages import storages_of, stored_bytes
@@ -65,6 +66,17 @@ class Op:
     weight_bytes: int = 0  # the part of those that is the model's own
     dtype: str = "float32"  # of its arithmetic
     waits: bool = False  # for an accelerator to finish
+    is_counted: bool = True  # False if it may have more MACs than those
+
+
+def _arithmetic(name: str, read: list[Tensor], kinds_in_tf32: set[str]) -> str:
+    if any(x.is_quantized for x in read):
+        return "int8"
+    dtype = next((x.dtype for x in read if x.dtype in _FLOATS), torch.float32)
+    kind = next((kind for kind in ("conv", "rnn") if kind in name), "matmul")
+    if dtype == torch.float32 and kind in kinds_in_tf32:
+        return "tf32"
+    return str(dtype).removeprefix("torch.")
 
 
 def _waits(name: str, args: Args, output: object) -> bool:
@@ -79,7 +91,10 @@ class Census(MacCounter):
 
     def __init__(self, step: Step) -> None:
         super().__init__()
-        self.locator, self.ops, self.depth = Locator(step.model, step.work.trains), list[Op](), 0
+        self.locator = Locator(step.model, step.work.trains)
+        self.ops: list[Op] = []
+        self.depth = 0
+        self.kinds_in_tf32 = tf32_kinds(step.work.place)
         self.held = {*storages_of(reachable_tensors(step.work.held()))}
         step.feed.reset()
         call = step.work.bind(step.sample)
@@ -87,18 +102,31 @@ class Census(MacCounter):
             call()
 
     def __torch_dispatch__(self, op: Any, types: object, args: Args = (), kwargs: dict[str, Any] | None = None) -> Any:
-        place, before, self.depth = (op_name(op), *self.locator.here()), self.macs, self.depth + 1
+        if self.depth:  # the count takes some ops apart
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        name = op_name(op)
+        place = (name, *self.locator.here())
+        macs_before = self.macs
+        uncounted_before = self.uncounted
+        self.uncounted = set()
+        self.depth += 1
         try:
             output = super().__torch_dispatch__(op, types, args, kwargs)
+            is_counted = not self.uncounted
         finally:
             self.depth -= 1
-        if not self.depth:  # the count takes some ops apart
-            read, other_bytes = traffic(op, args, kwargs or {}, output)
-            weights = [
-                x for x in read if x.is_quantized and any(map(is_packed, args)) or self.held & {*storages_of([x])}
-            ]
-            dtype = str(next((x.dtype for x in read if x.dtype in _FLOATS), torch.float32)).removeprefix("torch.")
-            dtype = "int8" if any(x.is_quantized for x in read) else dtype
-            sizes = stored_bytes(read) + other_bytes, stored_bytes(weights)
-            self.ops.append(Op(place, self.macs - before, *sizes, dtype, _waits(place[0], args, output)))
+            self.uncounted |= uncounted_before
+        read, other_bytes = traffic(op, args, kwargs or {}, output)
+        weights = [x for x in read if x.is_quantized and any(map(is_packed, args)) or self.held & {*storages_of([x])}]
+        self.ops.append(
+            Op(
+                place,
+                macs=self.macs - macs_before,
+                moved_bytes=stored_bytes(read) + other_bytes,
+                weight_bytes=stored_bytes(weights),
+                dtype=_arithmetic(name, read, self.kinds_in_tf32),
+                waits=_waits(name, args, output),
+                is_counted=is_counted,
+            )
+        )
         return output

@@ -16,6 +16,7 @@ from functools import partial
 import torch
 
 from ..devices.device import CPU, Device
+from ..devices.tf32 import matmuls_in_tf32
 from ..records.diagnosis import Ceilings
 from .host_memory import free_bytes, page_faults
 
@@ -38,12 +39,19 @@ _LONG_PRODUCT_S, _SIDES = 0.008, (128, 256, 512, 1024, 2048, 4096, 8192)
 
 def product(dtype: str, side: int, place: Device) -> Callable[[], object]:
     "A call that multiplies two square matrices."
-    kind = getattr(torch, "float32" if dtype == "int8" else dtype)
+    kind = torch.float32 if dtype in ("int8", "tf32") else getattr(torch, dtype)
     left, right, out = (torch.rand(side, side, device="cpu").to(place.torch_device, kind) for _ in range(3))
-    if dtype != "int8":
+    if dtype == "int8":
+        weight = torch.ops.quantized.linear_prepack(torch.quantize_per_tensor(right, 0.01, 0, torch.qint8), None)
+        return partial(torch.ops.quantized.linear_dynamic, left, weight, True)
+    if not place.is_accelerator:
         return partial(torch.mm, left, right, out=out)
-    weight = torch.ops.quantized.linear_prepack(torch.quantize_per_tensor(right, 0.01, 0, torch.qint8), None)
-    return partial(torch.ops.quantized.linear_dynamic, left, weight, True)
+
+    def multiply() -> object:
+        with matmuls_in_tf32(dtype == "tf32"):
+            return torch.mm(left, right, out=out)
+
+    return multiply
 
 
 def gflops_of(side: int, time_s: float) -> float:

@@ -35,7 +35,7 @@ def cuda(monkeypatch):
     absent = SimpleNamespace(device_count=lambda: 0)
     monkeypatch.setattr(devices, "_backend", lambda kind: fake if kind == "cuda" else absent)
     monkeypatch.setattr(Device, "torch_device", torch.device("cpu"))
-    monkeypatch.setattr(speed, "card_doubts", lambda device: [])
+    monkeypatch.setattr(speed, "card_doubts", lambda device, in_worker=False: [])
     monkeypatch.setattr(torch.profiler, "supported_activities", lambda: {torch.profiler.ProfilerActivity.CUDA})
     return fake
 

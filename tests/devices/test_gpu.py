@@ -11,6 +11,8 @@ import benchmark_lib as bl
 from benchmark_lib.api import selftest
 from benchmark_lib.core import device_supported
 from benchmark_lib.devices.device import Device
+from benchmark_lib.devices.settings import changed_settings
+from benchmark_lib.extend import Backend
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20
@@ -118,10 +120,9 @@ def test_a_cuda_graph_reads_its_inputs():
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-@pytest.mark.parametrize("isolate", [True, False])
 @pytest.mark.parametrize("model", [nn.Identity(), lambda x: X @ X.T], ids=["identity", "on the cpu"])
-def test_an_empty_cuda_graph_is_unsupported(model, isolate):
-    result, warned = quick_benchmark(model, X, devices="cuda", metrics="speed", backend="cuda_graph", isolate=isolate)
+def test_an_empty_cuda_graph_is_unsupported(model):
+    result, warned = quick_benchmark(model, X, devices="cuda", metrics="speed", backend="cuda_graph")
     assert result.speed["cuda"].status == "unsupported" and len(warned) == 1 and "empty" in warned[0]
 
 
@@ -150,3 +151,74 @@ def test_a_sweep_gates_an_int8_model_that_is_built_in_the_worker():
     with pytest.warns(bl.BenchmarkWarning, match="CPU-only"):
         found = bl.sweep(lambda name: build_case(name)[:2], {"name": ["int8_static_eager"]}, devices="cuda", **QUICK)
     assert found.results[0].speed["cuda"].status == "unsupported" and found.results[0].compute.macs > 0
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_a_cuda_graph_leaves_its_samples_alone(precision):
+    data = bl.Samples(torch.randn(2, 16) for _ in range(3))
+    speed = bl.measure_speed(mlp(), data, device="cuda", backend="cuda_graph", precision=precision, steps=10)
+    assert speed.matches_eager is True and not any("its sample" in note for note in speed.notes)
+
+
+def test_a_cuda_graph_is_not_captured_in_the_caller():
+    with pytest.raises(bl.UnsupportedDeviceError, match="only in a worker"):
+        bl.measure_speed(lambda x: x * x.sum().item(), X, device="cuda", backend="cuda_graph", isolate=False)
+    assert torch.rand(100, device="cuda").std() > 0
+
+
+def test_replicas_are_not_strangers_on_the_card():
+    def strangers(replicas):
+        speed = bl.measure_speed(mlp(), X, device="cuda", workload=bl.Serving(50, replicas), steps=20)
+        return [note for note in speed.notes if "hold this GPU" in note]
+
+    assert strangers(3) == strangers(1)
+
+
+@pytest.fixture
+def convolutions():
+    if torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs a card with TF32")
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Conv2d(256, 256, 3, padding=1, bias=False) for _ in range(8)))
+    return model, torch.randn(32, 256, 56, 56)
+
+
+def test_convolutions_are_held_against_the_tf32_ceiling(convolutions):
+    found = bl.diagnose(*convolutions, device="cuda")
+    rates = {dtype: gflops for dtype, _, gflops in found.ceilings.matmuls}
+    arithmetic_ms = 2 * found.ops["macs"].sum() / rates["tf32"] / 1e6
+    assert found.ceilings.gflops == rates["tf32"] and found.bound == "compute"
+    assert found.floor_ms == pytest.approx(min(arithmetic_ms, found.latency_ms), rel=0.25)
+    assert arithmetic_ms < 1.5 * found.latency_ms  # at the float32 ceiling it is several times the latency
+
+
+class TrueFloat32(Backend):
+    name = "true_float32"
+
+    def prepare(self, model, samples, device):
+        def forward(x):
+            with changed_settings(**{"cudnn.conv.fp32_precision": "ieee"}):
+                return model(x)
+
+        return forward
+
+
+def test_tf32_rounding_is_no_wrong_answer(convolutions):
+    model, images = convolutions
+    options = {"device": "cuda", "backend": TrueFloat32(), **QUICK}
+    assert bl.measure_speed(model, images[:4], **options).matches_eager is True
+    assert bl.measure_speed(model, images[:4], rtol=1e-5, **options).matches_eager is False
+
+
+def test_many_short_kernels_behind_a_full_queue_are_not_dispatch():
+    values = torch.ones(2**26)  # 0.1 ms or more for each op, which is longer than watching one takes
+    found = bl.diagnose(nn.Sequential(*(nn.ReLU() for _ in range(200))), values, device="cuda")
+    assert found.bound == "memory" and not any(said.startswith("Dispatch") for said in found.findings)
+
+
+def test_the_logits_of_a_language_model_are_checked_without_filling_the_host():
+    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+        pytest.skip("needs 12 GiB on the card")
+    head, hidden = nn.Linear(64, 128_000), torch.randn(4, 2048, 64)  # 3.9 GiB of logits
+    result = bl.benchmark(head, hidden, devices="cuda", precision="bf16", metrics=("speed", "memory"), **QUICK)
+    assert result.speed["cuda"].matches_eager is True and result.memory["cuda"].process_mib < 6 * 1024
