@@ -37,7 +37,7 @@ def pieces_of(array: Any) -> Iterator[Any]:
 
 # %% ../../nbs/model/10_digests.ipynb #939d0091
 NUMBERS_PER_BLOCK = 6  # four of its own, and at most one argmax, which is twice as wide
-_LARGEST = 1e30  # an infinite mask is clamped to this, so that a sum over a block stays finite
+_LARGEST = 2.0**100  # an infinite mask is clamped to this, so that sums stay finite; float32 holds it exactly
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from torch import Tensor
 
 from benchmark_lib.model.digests import (
     NUMBERS_PER_BLOCK,
-    PIECE_ELEMENTS,
     Array,
     Digest,
     block_errors,
@@ -162,6 +161,7 @@ def _predictions(outputs: Outputs) -> int:
 
 # %% ../../nbs/model/04_outputs.ipynb #e33a9ab5
 _LEAST_ATOL = 1e-5
+_MEDIAN_ELEMENTS = 2**18  # enough to know a median within a percent
 _MASKED = 1e4  # a value this large that both have, as in masked logits, is no error and sets no scale
 
 
@@ -174,7 +174,7 @@ def _unmasked(expected: NDArray[Any], found: NDArray[Any]) -> Iterator[tuple[NDA
 
 
 def _scale(expected: NDArray[Any], found: NDArray[Any]) -> float:
-    stride = math.ceil(expected.size / PIECE_ELEMENTS)  # a median needs no more than a piece
+    stride = math.ceil(expected.size / _MEDIAN_ELEMENTS)
     largest = 0.0
     some = []
     for a, _ in _unmasked(expected, found):

@@ -70,6 +70,18 @@ def test_a_wait_is_outside_any_op_and_the_ceilings_are_measured_once(monkeypatch
     assert first.plot()._repr_png_() and first.plot("memory")._repr_png_()
 
 
+def test_an_op_without_a_formula_makes_the_floor_a_bound():
+    @torch.library.custom_op("diagnose_test::slow", mutates_args=())
+    def slow(x: torch.Tensor) -> torch.Tensor:
+        time.sleep(0.05)
+        return x.clone()
+
+    found = bl.diagnose(lambda x: slow(x.relu()), torch.ones(8), isolate=False, **BRIEF | {"steps": 3, "warmup": 1})
+    assert (found.bound, found.lower_bounds) == ("unknown", ("floor_ms", "efficiency"))
+    assert "diagnose_test::slow" in found.findings[0] and "times its floor" not in " ".join(found.findings)
+    assert found.plot()._repr_png_()
+
+
 def timed(name, time_ms, floor_ms, bound, phase="forward", **figures):
     return Timed(Op((f"aten::{name}", "block", phase), **figures), time_ms, floor_ms, bound)
 

@@ -124,7 +124,7 @@ class Faults:
             total = torch.zeros(2, 16)
             total += model[0].bias
             total += X @ model[0].weight.T
-            return [model[0](X).numpy().sum(), total.sum().item(), model[0].weight.device.type == gpu.name]
+            return [model[0](X).numpy().sum(), total.sum().item(), not model[0].weight.is_cpu]
 
         found = bl.compare({"a": model}, X, devices=gpu.name, metrics="speed", score=score, **QUICK).scores["a"]
         assert found.per_example == pytest.approx((expected, expected, 1), abs=1e-4)
@@ -165,7 +165,7 @@ class Workloads:
         model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(32, 32, bias=False), nn.Tanh())))
         before = copy.deepcopy(model.state_dict())
         rows = torch.randn(4096, 32)
-        workload = bl.Training(nn.MSELoss(), target=torch.ones(4096, 32))
+        workload = bl.Training(lambda output: output.float().sum() + 1e4)  # far from zero, so rounding is small beside it
         options = {"workload": workload, "devices": gpu.name, "isolate": False, "strict": True, **QUICK}
         mixed = bl.benchmark(model, rows, precision=precision, metrics=("compute", "speed", "memory"), **options)
         full = bl.benchmark(model, rows, metrics="memory", **options).memory[gpu.name]

@@ -10,7 +10,6 @@ from unittest import mock
 import psutil
 import pynvml
 import pytest
-import simulated_device
 import torch
 from devices.test_any_card import Faults, Workloads
 from helpers import QUICK, mlp
@@ -22,17 +21,18 @@ from benchmark_lib.backends import cuda_graph
 from benchmark_lib.devices.device import Device
 from benchmark_lib.devices.settings import changed_settings, read_settings
 from benchmark_lib.extend import Backend, Step
+from benchmark_lib.options import Setup
 from benchmark_lib.profilers.op_times import apportion, take_rounds
 from benchmark_lib.profilers.traffic import Census
 from benchmark_lib.recipes.compilers import Compiled
-from benchmark_lib.recipes.recipe import Blend
+from benchmark_lib.recipes.recipe import Blend, Case
 from benchmark_lib.sensors import ceilings
 
 X = torch.ones(2, 16)
 
 
 def launch(length_ms):
-    own = simulated_device.own
+    own = torch.sim.synchronize.__globals__["own"]  # of whichever process this runs in
     own.busy_until_s = max(own.busy_until_s, time.perf_counter()) + length_ms / 1e3
 
 
@@ -76,7 +76,7 @@ def test_convolutions_are_held_against_the_tf32_ceiling(ampere, card, monkeypatc
     assert found.ceilings.gflops == rates["tf32"] > 3 * rates["float32"]
     assert 0.2 < found.efficiency < 0.8 and read_settings() == before
 
-    case = SimpleNamespace(diagnosis=found, place=Device.parse("sim"))
+    case = Case(model, [bl.Inputs(images)], Device.parse("sim"), Setup(), diagnosis=found)
     search = Search(SimpleNamespace(case=case, done={}), SimpleNamespace(by="speed_sim_p50_ms", limits={}), 0)
     for lead, is_hopeless in ((1, False), (10, True)):
         monkeypatch.setattr(search, "lead", partial(float, lead))

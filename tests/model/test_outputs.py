@@ -1,0 +1,96 @@
+"""Outputs that are too large to keep are judged as whole ones are."""
+
+import math
+import tracemalloc
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import benchmark_lib as bl
+from benchmark_lib.model import digests, outputs
+from benchmark_lib.model.outputs import agreement_of, outputs_of
+
+LOGITS = torch.randn(3, 20, 1001, generator=torch.Generator().manual_seed(0))
+CROWD = 2**15  # so many samples leave room for 2,048 elements, and blocks of 176
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_pieces():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(digests, "PIECE_ELEMENTS", 2**13)
+        yield
+
+
+def judged(expected, found, **tolerances):
+    return agreement_of(outputs_of(expected, samples=CROWD), outputs_of(found, samples=CROWD), **tolerances)
+
+
+@given(st.integers(0, LOGITS.numel() - 1), st.sampled_from([1.0, -1.0, math.nan, math.inf]))
+def test_one_wrong_element_is_found_wherever_it_is(position, change):
+    spoiled = LOGITS.clone()
+    spoiled.view(-1)[position] += change
+    found = judged(LOGITS, spoiled)
+    assert not found.agrees and found.lower_bounds == ("max_abs_error",)
+    assert 0 < found.max_abs_error <= (1.001 if math.isfinite(change) else math.inf)
+
+
+@given(st.integers(0, LOGITS.numel() - 1))
+def test_integers_must_be_equal(position):
+    labels = (100 * LOGITS).long()
+    spoiled = labels.clone()
+    spoiled.view(-1)[position] += 1
+    assert judged(labels, labels.int().numpy()).agrees and not judged(labels, spoiled).agrees
+
+
+@pytest.mark.parametrize("mask", [0.0, -1e9, -math.inf])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.numpy(),
+        lambda x: x.bfloat16(),
+        lambda x: x.permute(2, 1, 0).contiguous().permute(2, 1, 0),
+        lambda x: x * 1.0009 + 0.003,
+        lambda x: x + 0.003 * x.sign(),
+        lambda x: x * 1.01,
+        lambda x: x.flip(1),
+    ],
+    ids=["numpy", "bf16", "strides", "just within", "signs", "just beyond", "rows in another order"],
+)
+def test_the_verdict_is_that_of_the_whole(change, mask):
+    masked = LOGITS.clone()
+    masked[..., ::7] = mask
+    whole = agreement_of(outputs_of(masked), outputs_of(change(masked)))
+    found = judged(masked, change(masked))
+    assert (found.agrees, found.argmax_match) == (whole.agrees, whole.argmax_match)
+    assert found.max_abs_error <= whole.max_abs_error * 1.001 + 1e-6
+
+
+def test_small_outputs_beside_a_large_one_are_kept_and_shapes_are_still_checked():
+    kept = outputs_of((LOGITS, LOGITS[0, 0, :5]), samples=CROWD).arrays
+    assert isinstance(kept["/0"], digests.Digest) and kept["/1"].tolist() == LOGITS[0, 0, :5].tolist()
+    assert "[60, 1001]" in judged(LOGITS, LOGITS.flatten(0, 1)).reason
+    assert judged(LOGITS.flatten(), LOGITS.flatten().numpy(), rtol=0, atol=0).agrees
+
+
+def test_comparing_takes_less_memory_than_one_output():
+    values = outputs_of(torch.linspace(1, 2, 2**22))
+    tracemalloc.start()
+    try:
+        assert agreement_of(values, values).agrees
+        assert tracemalloc.get_traced_memory()[1] < 4 * 2**22
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("sample", [LOGITS, bl.Samples([LOGITS, LOGITS + 1])], ids=["one", "many"])
+def test_a_comparison_finds_an_error_in_one_row(sample, monkeypatch):
+    def spoiled(x):
+        return x.index_put((torch.tensor(1), torch.tensor(13)), x[0, 0])
+
+    monkeypatch.setattr(outputs, "_ROOM_ELEMENTS", 2**12)
+    models = {"base": torch.clone, "same": torch.positive, "spoiled": spoiled}
+    found = bl.compare(models, sample, metrics="size", isolate=False).agreement
+    assert [found[name].agrees for name in models] == [True, True, False]
+    assert found["spoiled"].argmax_match == pytest.approx(59 / 60) and "in blocks" in " ".join(found["same"].notes)
