@@ -72,6 +72,11 @@ class Op:
 def _arithmetic(name: str, read: list[Tensor], kinds_in_tf32: set[str]) -> str:
     if any(x.is_quantized for x in read):
         return "int8"
+    if len(matrices := [x for x in read if x.dim() > 1][:2]) == 2:
+        if all(x.dtype == torch.int8 for x in matrices):
+            return "plain int8"
+        if all(x.is_floating_point() and x.element_size() == 1 for x in matrices):
+            return "float8"
     dtype = next((x.dtype for x in read if x.dtype in _FLOATS), torch.float32)
     kind = next((kind for kind in ("conv", "rnn") if kind in name), "matmul")
     if dtype == torch.float32 and kind in kinds_in_tf32:

@@ -31,7 +31,7 @@ class Ceilings:
     gb_per_s: float = nan  # over data that no cache holds
     dispatch_us: float = nan  # for an op that does no work
     page_fault_us: float = nan
-    matmuls: tuple[tuple[str, int, float], ...] = ()  # a dtype or "tf32", a square product's best side, its GFLOP/s
+    matmuls: tuple[tuple[str, int, float], ...] = ()  # a number format, a square product's best side, its GFLOP/s
     bandwidths: tuple[tuple[int, float], ...] = ()  # a working set's bytes and its GB/s, from the smallest
 
     def moving_ms(self, moved_bytes: float, working_set_bytes: float) -> float:

@@ -17,6 +17,7 @@ import torch
 
 from ..devices.device import CPU, Device
 from ..devices.tf32 import matmuls_in_tf32
+from ..model.private.products import float8_product, integer_product
 from ..records.diagnosis import Ceilings
 from .host_memory import free_bytes, page_faults
 
@@ -39,11 +40,15 @@ _LONG_PRODUCT_S, _SIDES = 0.008, (128, 256, 512, 1024, 2048, 4096, 8192)
 
 def product(dtype: str, side: int, place: Device) -> Callable[[], object]:
     "A call that multiplies two square matrices."
-    kind = torch.float32 if dtype in ("int8", "tf32") else getattr(torch, dtype)
+    kind = torch.float32 if dtype in ("int8", "plain int8", "float8", "tf32") else getattr(torch, dtype)
     left, right, out = (torch.rand(side, side, device="cpu").to(place.torch_device, kind) for _ in range(3))
     if dtype == "int8":
         weight = torch.ops.quantized.linear_prepack(torch.quantize_per_tensor(right, 0.01, 0, torch.qint8), None)
         return partial(torch.ops.quantized.linear_dynamic, left, weight, True)
+    if dtype == "plain int8":
+        return integer_product(127 * left, 127 * right)
+    if dtype == "float8":
+        return float8_product(left, right)
     if not place.is_accelerator:
         return partial(torch.mm, left, right, out=out)
 

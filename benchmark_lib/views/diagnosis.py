@@ -14,17 +14,35 @@ from .summaries import describe_run, describe_setup
 
 # %% ../../nbs/views/09_diagnosis.ipynb #c87ba3af
 _MOST_OPS = 8
-_BOUND_BY = {"compute": "compute", "memory": "memory bandwidth", "overhead": "overhead"}
+_LEAST_OP_SHARE = 0.005  # less would be shown as 0%
+_BOUND_BY = {
+    "compute": "compute",
+    "memory": "memory bandwidth",
+    "overhead": "overhead",
+    "unknown": "kernels whose work is unknown",
+}
+
+
+def _at_least(found: DiagnosisData, figure: str) -> str:
+    return "at least " if figure in found.lower_bounds else ""
 
 
 def _op_table(found: DiagnosisData) -> Table:
     rows = []
     for op, time_ms in [*totals(found.op_rows, "op", "time_ms").items()][:_MOST_OPS]:
         own = [row for row in found.op_rows if row.op == op]
-        floor_ms, calls = sum(row.floor_ms for row in own), sum(row.calls for row in own)
-        bound, share = next(iter(totals(own, "bound", "time_ms"))), time_ms / found.latency_ms
-        cells = [f"{calls:,}" * bool(calls), format_ms(time_ms), format_share(share), format_ms(floor_ms) * bool(calls)]
-        rows += [[shortened(op.removeprefix("aten::"), 28), bound, *cells]] * (share >= 0.005)
+        share = time_ms / found.latency_ms
+        if share < _LEAST_OP_SHARE:
+            break
+        bound = next(iter(totals(own, "bound", "time_ms")))
+        calls = floor = ""
+        if count := sum(row.calls for row in own):
+            calls = f"{count:,}"
+        if count and bound != "unknown":
+            floor = format_ms(sum(row.floor_ms for row in own))
+        rows.append(
+            [shortened(op.removeprefix("aten::"), 28), bound, calls, format_ms(time_ms), format_share(share), floor]
+        )
     return Table(["Op", "Bound by", "Calls", "Time", "Share", "Floor"], rows, labels=2)
 
 
@@ -35,19 +53,22 @@ def _memory_table(found: DiagnosisData) -> Table:
         holder, share = shortened(largest.module, 28) or "(the model)" * (kind != "inputs"), mib / found.peak_mib
         cells = [format_mib(mib), format_share(share), holder, format_mib(largest.mib) * bool(holder)]
         rows += [[kind, *cells]] * (share >= 0.001)
-    return Table([f"Peak of {format_mib(found.peak_mib)}", "Size", "Share", "Largest holder", "Its part"], rows)
+    title = f"Peak of {_at_least(found, 'peak_mib')}{format_mib(found.peak_mib)}"
+    return Table([title, "Size", "Share", "Largest holder", "Its part"], rows)
 
 
 def summarize_diagnosis(found: DiagnosisData) -> Report:
     "The report of a diagnosis."
     ceilings = found.ceilings
+    floor = f"{_at_least(found, 'floor_ms')}{format_ms(found.floor_ms)}"
+    efficiency = f"{_at_least(found, 'efficiency')}{found.efficiency:.0%}"
     lead = [
         f"A call takes {format_ms(found.latency_ms)}, and is bound by {_BOUND_BY[found.bound]}. At this machine's best "
-        f"rates its ops would take {format_ms(found.floor_ms)}. That floor is {found.efficiency:.0%} of the latency.",
+        f"rates its ops would take {floor}. That floor is {efficiency} of the latency.",
         *(f"{rank}. {said}" for rank, said in enumerate(found.findings, 1)),
-        *["Nothing stands out. To go much faster, it needs less work, a lower precision or a faster device."]
-        * (not found.findings),
     ]
+    if not found.findings:
+        lead.append("Nothing stands out. To go much faster, it needs less work, a lower precision or a faster device.")
     rates = f"{significant(ceilings.gflops)} GFLOP/s in a matmul, {significant(ceilings.gb_per_s)} GB/s from memory"
     facts = [f"This machine's best rates: {rates}, and {format_ms(ceilings.dispatch_us / 1e3)} to dispatch an op."]
     if found.peak_op:

@@ -18,7 +18,7 @@ from .canvas import COLOURS, GREY, Canvas, label, label_axis
 
 # %% ../../nbs/views/10_diagnosis_plots.ipynb #1a8cfe01
 _LABELLED, _BARS = 5, 8
-_COLOUR_OF = dict(zip(("compute", "memory", "overhead"), COLOURS, strict=False))
+_COLOUR_OF = dict(zip(("compute", "memory", "overhead", "unknown"), COLOURS, strict=False))
 
 
 def _draw_roof(axes: Any, found: DiagnosisData) -> None:
@@ -50,6 +50,8 @@ def _draw_times(axes: Any, found: DiagnosisData) -> None:
     names, left = [*times_ms][:_BARS], np.zeros(min(len(times_ms), _BARS))
     for bound, colour in _COLOUR_OF.items():
         own_ms = totals([row for row in found.op_rows if row.bound == bound], "op", "time_ms")
+        if not own_ms:
+            continue
         widths = [own_ms.get(name, 0) for name in names]
         axes.barh(range(len(names)), widths, left=left, color=colour, label=f"bound by {bound}")
         left = left + widths

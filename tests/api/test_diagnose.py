@@ -9,6 +9,7 @@ from torch import nn
 
 import benchmark_lib as bl
 from benchmark_lib.cli.commands import main
+from benchmark_lib.model.private.products import float8_product, integer_product
 from benchmark_lib.profilers.findings import Evidence, Timed, findings_from
 from benchmark_lib.profilers.traffic import Op
 from benchmark_lib.records.diagnosis import OUTSIDE
@@ -80,6 +81,15 @@ def test_an_op_without_a_formula_makes_the_floor_a_bound():
     assert (found.bound, found.lower_bounds) == ("unknown", ("floor_ms", "efficiency"))
     assert "diagnose_test::slow" in found.findings[0] and "times its floor" not in " ".join(found.findings)
     assert found.plot()._repr_png_()
+
+
+@pytest.mark.parametrize(("name", "product"), [("plain int8", integer_product), ("float8", float8_product)])
+def test_products_in_eight_bits_have_ceilings_of_their_own(name, product, monkeypatch):
+    monkeypatch.setattr("benchmark_lib.sensors.ceilings._SIDES", (128,))
+    monkeypatch.setattr("benchmark_lib.api.diagnose._CEILINGS", {})
+    found = bl.diagnose(lambda x: product(x, x)(), torch.ones(32, 32), isolate=False, **BRIEF)
+    rates = {dtype: gflops for dtype, _, gflops in found.ceilings.matmuls}
+    assert found.ops["macs"].sum() == 32**3 and found.ceilings.gflops == rates[name]
 
 
 def timed(name, time_ms, floor_ms, bound, phase="forward", **figures):

@@ -37,7 +37,8 @@ def launch(length_ms):
 
 
 @pytest.fixture
-def gpu():
+def gpu(card):
+    card.capacity_bytes = 2**27  # the ceilings are measured on a share of it
     return SimpleNamespace(
         name="sim", kernel=lambda length_ms: partial(launch, length_ms), free_bytes=Device.parse("sim").free_bytes
     )
