@@ -19,6 +19,8 @@ from pathlib import Path, PurePath
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
+from torch.compiler import is_compiling
+
 from ..base.origins import is_library_file
 
 # %% ../../nbs/api/30_accesses.ipynb #ba63c5c2
@@ -161,16 +163,27 @@ class _TellingEnviron(os._Environ):  # type: ignore[type-arg]
         return super().__iter__()
 
     def __getitem__(self, name: str) -> Any:
-        caller = next(_callers(sys._getframe(1)), None)
-        if caller and caller.f_code is not getattr(_thread, "lister", None):
-            report("variable", name, caller)
+        if not is_compiling() and name not in _variables_heard:  # so a compiler sees no more than it would anyway
+            _on_variable(name)
         return super().__getitem__(name)
 
 
-def listen(listener: Listener) -> None:
+_variables_heard = set[str]()  # so that a model which reads one in each call is not slowed
+
+
+def _on_variable(name: str) -> None:
+    caller = next(_callers(sys._getframe(2)), None)
+    if caller and caller.f_code is not getattr(_thread, "lister", None) and _author(caller) != "other":
+        _variables_heard.add(name)
+        report("variable", name, caller)
+
+
+def listen(listener: Listener, to_variables: bool = True) -> None:
     "Report every access in this process from now on."
     _install_audit_hook()
-    os.environ.__class__ = _TellingEnviron
+    if to_variables:
+        _variables_heard.clear()
+        os.environ.__class__ = _TellingEnviron
     _listeners.append(listener)
 
 

@@ -21,9 +21,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from .checkout import check_out, commit_of, repository_of
+from .checkout import commit_of, repository_of
 from .measure import lists_options
+from .own_imports import homes_of
 from .sides import Imports, Side
+from .stand_ins import refuse_shared_files, refuse_stand_ins
+from .untracked import READ_ONLY_ADVICE
+from .workspace import Workspace, make_workspaces, prepare_in
 from ..base.checks import check_positive
 from ..base.progress import Progress
 from ..base.stats import RISK, Looks, Timings, interval_over_runs
@@ -33,7 +37,7 @@ from ..jobs.duel import Duel, meeting_place, pooled
 from ..jobs.events import PARTNER_LOST
 from ..jobs.job import Job
 from ..jobs.race import is_settled, judge
-from ..jobs.tasks import Answer, Measure
+from ..jobs.tasks import Answer, Measure, Ready, Task
 from ..model.outputs import agreement_of
 from ..options import Devices, Options, Setup, parse_devices
 from ..profilers.catalog import Metrics, parse_metrics
@@ -52,8 +56,14 @@ _LEAST_PAIRS, _PAIRS_WANTED = 4, 24
 @dataclass
 class _Version:
     side: Side
+    workspace: Workspace
     python: str
     outcome: Outcome = field(default_factory=Outcome)
+
+    def brief_side(self) -> Side:
+        "The side for a job whose timings are not kept."
+        options = self.side.options
+        return replace(self.side, options=options.updated(max_time=min(options.effort.max_time, 0.3), steps=None))
 
 
 def _duel(
@@ -161,62 +171,161 @@ def _locate(spec: str) -> tuple[Path, list[Path]]:
     return root, [file.relative_to(root)]
 
 
-def _specs(spec: str, files: list[Path], base: Path, head: Path, notes: list[str]) -> list[str]:
+def _specs(spec: str, files: list[Path], base: Workspace, head: Workspace, notes: list[str]) -> list[str]:
     "The spec as each copy has it."
-    file, is_file = (
-        next((file for file in files if (head / file).is_file()), None),
-        spec.rpartition(":")[0].endswith(".py"),
-    )
-    if is_file and not file:
-        raise ValueError(
-            f"The head has no file {files[0]}. Check the name, and that it is committed if `head` is given."
-        )
-    if file and (not (base / file).exists() or (base / file).is_symlink() and not (head / file).is_symlink()):
-        (base / file).parent.mkdir(parents=True, exist_ok=True)
-        (base / file).unlink(missing_ok=True)
-        shutil.copy(head / file, base / file)
+    source, _, function = spec.rpartition(":")
+    file = next((file for file in files if (head.places.copy / file).is_file()), None)
+    if not file:
+        if source.endswith(".py"):
+            raise ValueError(
+                f"The head has no file {files[0]}. Check the name, and that it is committed if `head` is given."
+            )
+        return [spec, spec]
+    in_base = base.places.copy / file
+    if not in_base.exists() and in_base.resolve().is_relative_to(base.places.copy):
+        in_base.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(head.places.copy / file, in_base)
         notes.append(f"{file} is new, so the base was built with the head's copy of it.")
-    return [f"{copy / file}:{spec.rpartition(':')[2]}" if file and is_file else spec for copy in (base, head)]
+    if source.endswith(".py"):
+        return [f"{side.places.copy / file}:{function}" for side in (base, head)]
+    return [spec, spec]
+
+
+def _read_only_paths(root: Path, given: FilePath | Sequence[FilePath]) -> tuple[Path, ...]:
+    names = [given] if isinstance(given, str | os.PathLike) else given
+    paths = tuple((root / os.path.expanduser(name)).resolve() for name in names)
+    for name, path in zip(names, paths, strict=True):
+        if not path.exists() or root.is_relative_to(path):
+            raise ValueError(
+                f"`read_only` names {name}, which is no file or folder of data. Give it from the repository's top."
+            )
+    return paths
 
 # %% ../../nbs/api/09_revisions.ipynb #9dbb4c0b
+def _run_alone(
+    name: str, own: _Version, tasks: Sequence[Task], devices: Sequence[Device], progress: Progress
+) -> Outcome:
+    outcome = run_on_devices(
+        own.brief_side(), tasks, devices, own.brief_side().options, progress, name, python=own.python
+    )
+    own.workspace.raise_if_refused()
+    return outcome
+
+
 def _measure_alone(
     name: str, own: _Version, metrics: Sequence[Metric], devices: Sequence[Device], progress: Progress
-) -> Any:
-    "Fill the version's outcome, and give what it imported."
-    given = own.side.options
-    side = replace(own.side, options=given.updated(max_time=min(given.effort.max_time, 0.3), steps=None))
-    tasks = [Imports(side), *map(Measure, metrics), Answer()]
-    own.outcome = run_on_devices(side, tasks, devices, side.options, progress, name, python=own.python)
-    own.outcome.setup |= vars(given.effort) | {"revision": side.label}
-    return own.outcome.records.pop(("imports", None))
+) -> None:
+    tasks = [*map(Measure, metrics), Answer(), Imports(own.side)]
+    while True:
+        own.outcome = _run_alone(name, own, tasks, devices, progress)
+        if not (needed := own.workspace.hollow_but_read()):
+            break
+        for file in needed:
+            own.workspace.fill(file)
+        own.workspace.reset()
+    own.outcome.setup |= vars(own.side.options.effort) | {"revision": own.side.label}
+
+# %% ../../nbs/api/09_revisions.ipynb #d73a849b
+_MOST_TRIES = 8  # of files, and again of folders
+
+
+def _caches(name: str, own: _Version, read: set[str], device: Device, progress: Progress) -> list[str]:
+    "The files and folders around `read` that the side makes for itself when they are missing."
+    workspace = own.workspace
+    holding_tracked = {folder.as_posix() for file in workspace.tracked for folder in Path(file).parents}
+    folders = {Path(file).parent.as_posix() for file in read} - holding_tracked
+    if len(folders) > _MOST_TRIES:
+        folders = {min(set(map(str, Path(file).parents)) - holding_tracked, key=len, default=file) for file in read}
+    loose = {file for file in read if Path(file).parent.as_posix() in holding_tracked}
+    caches = list[str]()
+    for suspect in (*sorted(read if len(read) <= _MOST_TRIES else loose), *sorted(folders - read)):
+        inside = [file for file in read if Path(file).is_relative_to(suspect)]
+        if any(Path(file).is_relative_to(cache) for file in inside for cache in caches):
+            continue
+        workspace.reset()
+        with workspace.hiding(suspect):
+            outcome = _run_alone(name, own, [Ready(), Answer()], [device], progress)
+            works = all(record.status == "ok" for record in outcome.records.values())
+            if works and any((workspace.places.copy / file).exists() for file in inside):
+                caches.append(suspect)
+    return caches
+
+
+def _settle(
+    name: str,
+    own: _Version,
+    metrics: Sequence[Metric],
+    devices: Sequence[Device],
+    progress: Progress,
+    has_changes: bool,
+) -> list[str]:
+    "Measure the side alone, on nothing but its own caches. Give the working tree's caches that it went without."
+    _measure_alone(name, own, metrics, devices, progress)
+    read = own.workspace.files_read() & own.workspace.borrowed
+    working = [device for device in devices if own.outcome.records["speed", device.name].status == "ok"]
+    if not (read and has_changes and working):
+        return []
+    caches = _caches(name, own, read, working[0], progress)
+    own.workspace.reset(without=caches)
+    _measure_alone(name, own, metrics, devices, progress)
+    return caches
+
+# %% ../../nbs/api/09_revisions.ipynb #1841273e
+def _ensure_each_ran_its_own(workspaces: Sequence[Workspace], changed: set[str]) -> None:
+    for workspace in workspaces:
+        workspace.raise_if_refused()
+        for file in workspace.hollow_but_read():
+            raise ValueError(
+                f"{file} was first read while timing, too late to copy it. {READ_ONLY_ADVICE.format(file)}"
+            )
+    refuse_shared_files(workspaces)
+    refuse_stand_ins(workspaces, changed)
+
+
+def _hide_paths(own: _Version) -> None:
+    "A comparison is saved and posted, so its texts name no folder of this machine."
+    places = own.workspace.places
+    folders = {places.copy: ".", places.root: ".", places.copy.parent.parent: "...", Path.home(): "~"}
+
+    def hidden(text: str) -> str:
+        for folder, short in folders.items():
+            if folder.name:
+                text = text.replace(f"{folder}{os.sep}", "" if short == "." else short + os.sep)
+        return text
+
+    for key, record in own.outcome.records.items():
+        own.outcome.records[key] = replace(record, reason=hidden(record.reason), notes=tuple(map(hidden, record.notes)))
 
 
 def _compared(
     versions: dict[str, _Version],
+    changed: set[str],
     metrics: Sequence[Metric],
     devices: Sequence[Device],
     tolerance: float,
     notes: list[str],
 ) -> Comparison:
-    options, speedups = versions["base"].side.options, {name: dict[str, Speedup]() for name in versions}
+    options = versions["base"].side.options
+    workspaces = [own.workspace for own in versions.values()]
+    speedups = {name: {device.name: Speedup() for device in devices} for name in versions}
     with Progress(options.policy.progress) as progress:
-        imported = [_measure_alone(name, own, metrics, devices, progress) for name, own in versions.items()]
-        shared = set(imported[0].libraries) & set(imported[1].libraries)
-        is_ours = all(own.python == sys.executable for own in versions.values())
+        for name, own in versions.items():
+            if caches := _settle(name, own, metrics, devices, progress, bool(changed)):
+                notes.append(f"The {name} made its own {', '.join(caches)}, in place of the working tree's.")
+        _ensure_each_ran_its_own(workspaces, changed)
+        imported: list[Any] = [own.outcome.records.pop(("imports", None)) for own in versions.values()]
+        shared = set[str]()
+        if all(own.python == sys.executable for own in versions.values()):
+            shared = set(imported[0].libraries) & set(imported[1].libraries)
         for device in devices:
             timed = [own.outcome.records["speed", device.name].status == "ok" for own in versions.values()]
-            speedups["head"][device.name] = (
-                _time_on(device, versions, shared if is_ours else set(), tolerance, progress)
-                if all(timed)
-                else Speedup()
-            )
-            speedups["base"][device.name] = (
-                Speedup(value=1.0, low=1.0, high=1.0, verdict="same") if timed[0] else Speedup()
-            )
-    for package in sorted({package for found in imported for package in found.bypassed}):
-        notes.append(
-            f"`{package}` came from an installed copy, so changes to it are not seen. Install it with `pip install -e`."
-        )
+            if timed[0]:
+                speedups["base"][device.name] = Speedup(value=1.0, low=1.0, high=1.0, verdict="same")
+            if all(timed):
+                speedups["head"][device.name] = _time_on(device, versions, shared, tolerance, progress)
+    _ensure_each_ran_its_own(workspaces, changed)
+    for own in versions.values():
+        _hide_paths(own)
     outputs: dict[str, Any] = {name: own.outcome.records.pop(("outputs", None)) for name, own in versions.items()}
     report_failures([(name, own.outcome) for name, own in versions.items()], options.policy.strict)
     return Comparison(
@@ -238,6 +347,8 @@ def compare_revisions(
     *,
     pythons: Sequence[FilePath] | None = None,  # the base's and the head's; by default this one for both
     sample: object = None,  # in place of the one that `build` gives
+    prepare: str | None = None,  # a shell command that builds extensions or generates files, run in each revision
+    read_only: FilePath | Sequence[FilePath] = (),  # untracked data that both revisions use in place, and only read
     tolerance: float = 0.02,  # the relative difference in latency that counts as none
     rtol: float | None = None,  # these two are for the outputs, as in `compare`
     atol: float | None = None,
@@ -255,30 +366,35 @@ def compare_revisions(
     if isinstance(options.setup.workload, Serving):
         raise ValueError("Revisions are timed call by call, in turns, which a load cannot be. Leave out `Serving`.")
     chosen = parse_metrics(["speed", *parse_metrics(metrics)])
-    places, tolerance = parse_devices(devices)[: 1 if devices is None else None], check_positive("tolerance", tolerance)
-    (root, files), programs = _locate(build), _interpreters(pythons)
+    places = parse_devices(devices)[:1] if devices is None else parse_devices(devices)
+    tolerance = check_positive("tolerance", tolerance)
+    root, files = _locate(build)
+    programs = _interpreters(pythons)
     commits = {"base": commit_of(root, base), "head": None if head is None else commit_of(root, head)}
     labels = [
         f"{given} ({commit[:8]})" if commit else "the working tree"
         for given, commit in zip((base, head), commits.values(), strict=True)
     ]
     notes = [f"The base is {labels[0]}, and the head is {labels[1]}."]
+    threads = options.setup.threads or torch.get_num_threads()
     with tempfile.TemporaryDirectory(prefix="benchmark_lib-") as folder:
-        copies = [Path(folder, name).resolve() for name in commits]
-        for commit, target in zip(commits.values(), copies, strict=True):
-            check_out(root, commit, target)
-        specs, threads = (
-            _specs(build, files, copies[0], copies[1], notes),
-            options.setup.threads or torch.get_num_threads(),
-        )
-        versions = {
-            name: _Version(Side(label, root, target, spec, sample, options, threads), python)
-            for name, label, target, spec, python in zip(commits, labels, copies, specs, programs, strict=True)
-        }
-        found = _compared(versions, chosen, places, tolerance, notes)
-    torches = [result.environment.get("torch") for result in found.results.values()]
-    note = f"The base ran on torch {torches[0]}, and the head on torch {torches[1]}."
-    return replace(found, notes=(*found.notes, *[note] * (torches[0] != torches[1])))
+        data = _read_only_paths(root, read_only)
+        workspaces, changed = make_workspaces(root, commits, labels, Path(folder).resolve(), data)
+        specs = _specs(build, files, workspaces[0], workspaces[1], notes)
+        homes = homes_of(workspaces[0].tracked | workspaces[1].tracked)
+        versions = {}
+        for name, workspace, spec, python in zip(commits, workspaces, specs, programs, strict=True):
+            workspace.start()
+            if prepare:
+                prepare_in(workspace, prepare, python)
+            side = Side(workspace.label, workspace.places, homes, spec, sample, options, threads)
+            versions[name] = _Version(side, workspace, python)
+        found = _compared(versions, changed, chosen, places, tolerance, notes)
+    base_torch, head_torch = (result.environment.get("torch") for result in found.results.values())
+    if base_torch != head_torch:
+        note = f"The base ran on torch {base_torch}, and the head on torch {head_torch}."
+        return replace(found, notes=(*found.notes, note))
+    return found
 
 
 lists_options(compare_revisions, but=["isolate"])

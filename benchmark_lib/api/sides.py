@@ -11,64 +11,23 @@ import random
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+from .accesses import add_to_log, following_paths
 from .candidates import subject_of
+from .fence import Places, fence_in
 from .naming import load_model
+from .own_imports import Homes, Redirect
 from ..base.errors import BenchmarkError
-from ..base.origins import is_library_file, is_user_module
+from ..base.origins import is_user_module
 from ..jobs.session import Session
 from ..jobs.subject import Subject
 from ..jobs.tasks import Task
 from ..options import Options
 from ..records.record import Record
-
-# %% ../../nbs/api/08_sides.ipynb #29b2ddd2
-@dataclass(frozen=True)
-class _Redirect:
-    root: Path
-    copy: Path
-
-    def moved(self, location: object) -> Path | None:
-        "Where the copy has that place, if it is a part of the repository."
-        path = Path(location).resolve() if isinstance(location, str) and os.path.isabs(location) else None
-        if path and path.is_relative_to(self.root) and not is_library_file(str(path)):
-            return self.copy / path.relative_to(self.root)
-        return None
-
-    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
-        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
-        folders = [*(spec.submodule_search_locations or ())] if spec else []
-        place = spec and (folders[0] if folders else spec.origin)
-        if not place or Path(place).is_relative_to(self.copy) or not (moved := self.moved(place)):
-            return spec
-        if not (own := PathFinder.find_spec(name, [str(moved.parent)])):
-            raise ModuleNotFoundError(f"No module named {name!r} in this revision", name=name)
-        return own
-
-    def enter(self) -> None:
-        sys.dont_write_bytecode = True  # a linked folder leads into the repository
-        own = {file.parent.name for pattern in ("*", "src/*") for file in self.copy.glob(f"{pattern}/__init__.py")}
-        own -= {"torch", "benchmark_lib", *sys.stdlib_module_names}
-        for name, module in [*sys.modules.items()]:  # which an earlier job may have had its parent import
-            if name.partition(".")[0] in own or self.moved(getattr(module, "__dict__", {}).get("__file__")):
-                del sys.modules[name]
-        # The copy comes before a copy of the project that was installed in the ordinary way.
-        sys.path[:] = [
-            *(str(self.moved(entry)) for entry in sys.path if self.moved(entry)),
-            str(self.copy),
-            str(self.copy / "src"),
-            *(entry for entry in sys.path if not self.moved(entry)),
-        ]
-        sys.meta_path.insert(0, self)
-        (directory := self.moved(os.getcwd()) or Path.cwd()).mkdir(parents=True, exist_ok=True)
-        os.chdir(directory)
 
 # %% ../../nbs/api/08_sides.ipynb #4b16214a
 @dataclass(frozen=True)
@@ -76,29 +35,28 @@ class Side:
     "Builds one side's subject, in a worker."
 
     label: str  # for messages
-    root: Path
-    copy: Path
+    places: Places
+    homes: Homes
     spec: str
     sample: object
     options: Options
     threads: int
 
     def __call__(self) -> list[Subject]:
-        _Redirect(self.root, self.copy).enter()
+        Redirect(self.places, self.homes).enter()
+        fence_in(self.places)
         torch.set_num_threads(self.threads)
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(0)
         try:
-            model, sample = load_model(self.spec)
+            with following_paths():
+                model, sample = load_model(self.spec)
         except ValueError as error:
-            cause = str(error).replace(f"{self.copy}{os.sep}", "").rstrip(".")
             way_out = "It must import and build there too: mend it, install what it needs, or choose another revision."
-            raise BenchmarkError(f"In {self.label}: {cause}. {way_out}") from None
-        return [
-            subject_of(
-                model, self.sample if self.sample is not None else () if sample is None else sample, self.options
-            )
-        ]
+            raise BenchmarkError(f"In {self.label}: {str(error).rstrip('.')}. {way_out}") from None
+        if self.sample is not None:
+            sample = self.sample
+        return [subject_of(model, () if sample is None else sample, self.options)]
 
 # %% ../../nbs/api/08_sides.ipynb #6ab2630b
 @dataclass(frozen=True, kw_only=True)
@@ -106,19 +64,26 @@ class Imported(Record):
     "What a side imported."
 
     libraries: tuple[str, ...] = ()
-    bypassed: tuple[str, ...] = ()
+
+
+def _loaded_files() -> set[str]:
+    files = [getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()]]
+    if sys.platform == "linux":
+        files += [line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
+    return {file for file in files if isinstance(file, str) and os.path.isabs(file)}
 
 
 @dataclass
 class Imports(Task):
-    "List what building the subject has imported."
+    "List what building and calling the subject has imported."
 
     side: Side
     name, record, on_device, calls_model = "imports", Imported, False, False
 
     def run(self, sessions: Sequence[Session]) -> Record:
+        ours = (os.path.dirname(torch.__file__) + os.sep, *sys.modules["benchmark_lib"].__path__)
+        for file in _loaded_files():
+            if not file.startswith(ours):
+                add_to_log(self.side.places.log, "loaded", file)
         libraries = [name for name in sessions[0].subject.class_modules() if not is_user_module(name)]
-        folders = {Path(folder) for folder, _, files in os.walk(self.side.copy) if "__init__.py" in files}
-        packages = {folder.name for folder in folders if folder.parent not in folders}
-        bypassed = [name for name in packages if "site-packages" in str(getattr(sys.modules.get(name), "__file__", ""))]
-        return Imported(libraries=tuple(libraries), bypassed=tuple(bypassed))
+        return Imported(libraries=tuple(libraries))

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -11,7 +12,9 @@ import pytest
 from helpers import with_warnings
 
 import benchmark_lib as bl
+from benchmark_lib.api import revisions, untracked
 from benchmark_lib.cli.commands import main
+from benchmark_lib.records.judgements import Speedup
 
 BENCH = """
     import torch
@@ -138,17 +141,17 @@ def environment(folder, files):
 def test_an_install_of_the_project_does_not_stand_in_for_the_base(how, repository, tmp_path, monkeypatch):
     commit({"benchmarks/bench.py": BENCH, "lib/net/__init__.py": net()})
     write({"lib/net/__init__.py": net(width=9)})
-    pythons, files = None, {"net/__init__.py": net(width=9)}
+    pythons = None
     if how == "search path":
         monkeypatch.syspath_prepend(repository / "lib")
+    elif how == "installed":
+        write({tmp_path / "site-packages/net/__init__.py": net(width=10)})
+        monkeypatch.syspath_prepend(tmp_path / "site-packages")
     else:
         finder = {"finder.pth": "import net_finder", "net_finder.py": EDITABLE_FINDER.format(str(repository / "lib"))}
-        pythons = [environment(tmp_path / "env", finder if how == "finder" else files)] * 2
+        pythons = [environment(tmp_path / "env", finder)] * 2
     found, _ = diff("benchmarks/bench.py:build", pythons=pythons, steps=1)
-    if how == "installed":
-        assert "`net` came from an installed copy" in found.notes[1]
-    else:
-        assert [result.compute.macs for result in found.results.values()] == [512, 576] and len(found.notes) == 1
+    assert [result.compute.macs for result in found.results.values()] == [512, 576] and len(found.notes) == 1
 
 
 def test_each_side_runs_in_its_own_environment(tmp_path):
@@ -185,10 +188,11 @@ def test_a_new_bench_file_untracked_weights_samples_and_a_submodule(repository, 
         assert result.by_shape()["calls"].tolist() == [4, 4, 4] and result.setup["precision"] == "bf16"
 
 
-def test_a_side_that_does_not_import_is_named_and_fails_the_check():
+def test_a_side_that_does_not_import_is_named_and_fails_the_check(tmp_path):
     commit({"bench.py": BENCH})
     write({"net.py": net()})
     found, (warning,) = diff()
+    assert str(tmp_path) not in warning and "benchmark_lib-" not in warning
     assert "In main (" in warning and "No module named 'net'" in warning and "choose another revision" in warning
     assert found.results["head"].compute.macs == 512 and found.speedup("head").verdict == "inconclusive"
     with pytest.raises(AssertionError, match="base was not measured"):
@@ -238,3 +242,169 @@ def test_the_command_exits_1_on_a_regression(capfd):
         "bench.py",
         "net.py",
     ]
+
+
+def sized(finding_width, forward="pass"):
+    """A bench file whose model has as many parameters as the lines in `finding_width` decide."""
+    return "\n".join(
+        [
+            "import ctypes, os, subprocess, tempfile, torch",
+            "from pathlib import Path",
+            textwrap.dedent(finding_width),
+            "class Net(torch.nn.Linear):",
+            f"    def forward(self, x):\n        {forward}\n        return super().forward(x)",
+            "def build():\n    return Net(width, 1, bias=False), torch.ones(width)",
+        ]
+    )
+
+
+@pytest.fixture
+def widths(monkeypatch):
+    """Compare without the timing in turns, and give each side's count of parameters."""
+    monkeypatch.setattr(revisions, "_time_on", lambda *_: Speedup())
+
+    def run(**options):
+        run.found, warned = diff(metrics="size", max_time=0.01, **options)
+        assert not warned
+        return [result.size.num_params for result in run.found.results.values()]
+
+    return run
+
+
+def test_each_side_writes_only_to_its_own_copy(widths, repository, tmp_path, monkeypatch):
+    writing = """
+        width = len(os.listdir("runs")) + int(Path("runs/last.pt").is_file())
+        for name in ("runs/last.pt", "absolute_link.pt", "beside/kept.pt", "notes.txt", os.environ["OUTPUT"]):
+            torch.save(0, name)
+    """
+    write({"runs/last.pt": "trained", "runs/output.pt": "trained", "notes.txt": "mine", "../disk/kept.pt": "mine"})
+    Path("absolute_link.pt").symlink_to(repository / "runs/last.pt")
+    Path("beside").symlink_to("../disk")
+    commit({"bench.py": sized(writing), ".gitignore": "runs/\nnotes.txt"})
+    monkeypatch.setenv("OUTPUT", str(repository / "runs/output.pt"))
+    before = snapshot(tmp_path)
+    assert widths() == [3, 3] and snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("building", "calling", "says"),
+    [
+        ("open(ROOT / 'last.pt', 'w')", "pass", "writes to last.pt in your working tree"),
+        ("pass", "torch.save(x, ROOT / 'last.pt')", "writes to last.pt in your working tree"),
+        ("from safetensors.torch import save_file; save_file({}, ROOT / 'last.pt')", "pass", "writes to last.pt"),
+        ("subprocess.run(['rm', ROOT / 'last.pt'])", "pass", "runs a command on last.pt"),
+        ("torch.save(0, ROOT.parent / 'elsewhere.pt')", "pass", "overwrites .*elsewhere.pt"),
+        ("(ROOT / 'config.txt').read_text()", "pass", "reads the working tree's config.txt"),
+    ],
+)
+def test_an_absolute_path_to_the_users_files_is_refused(building, calling, says, widths, repository, tmp_path):
+    if "safetensors" in building:
+        pytest.importorskip("safetensors")
+    bench = sized(f"ROOT = Path({str(repository)!r})\nwidth = 2\n{building}", calling)
+    commit({"bench.py": bench, "config.txt": "old"})
+    write({"last.pt": "trained", "../elsewhere.pt": "trained", "config.txt": "new"})
+    before = snapshot(tmp_path)
+    with pytest.raises(ValueError, match=says):
+        widths()
+    assert snapshot(tmp_path) == before
+
+
+CACHING = """
+    import config
+    cache = Path({folder}, "width")
+    if not {tested}.exists():
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        cache.write_text(str(config.WIDTH))
+    width = int(cache.read_text()) + int(Path("weights.txt").read_text())
+"""
+
+
+@pytest.mark.parametrize(
+    ("folder", "tested"),
+    [("'cache'", "cache"), ("'cache'", "cache.parent"), ("os.environ['TORCH_EXTENSIONS_DIR']", "cache")],
+)
+def test_each_side_makes_its_own_cache_and_shares_the_weights(folder, tested, widths, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "extensions"))
+    commit({"bench.py": sized(CACHING.format(folder=folder, tested=tested)), "config.py": "WIDTH = 2"})
+    write({"config.py": "WIDTH = 30", "cache/width": "7", "../extensions/width": "7", "weights.txt": "100"})
+    assert widths() == [102, 130] and Path("cache/width").read_text() == "7"
+    assert ("made its own cache" in widths.found.notes[-1]) == (folder == "'cache'")
+
+
+def test_a_cache_outside_the_repository_is_refused_every_time(widths, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "caches"))
+    commit({"bench.py": sized(CACHING.format(folder=repr(str(tmp_path / "caches")), tested="cache"))})
+    commit({"config.py": "WIDTH = 2", "weights.txt": "0"})
+    write({"config.py": "WIDTH = 30"})
+    with pytest.raises(ValueError, match="width was written by main .* and read by the working tree"):
+        widths()
+    assert not (tmp_path / "caches/width").exists()
+    write({tmp_path / "caches/width": "2"})
+    with pytest.raises(ValueError, match="would read the cache"):
+        widths()
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_an_extension_whose_source_changed_is_refused_until_each_side_builds_it(widths):
+    compiling = "cc -shared -fPIC -o fast.so ops.c"
+    source = "int width(void) {{ return {}; }}"
+    commit({"bench.py": sized("width = ctypes.CDLL('./fast.so').width()"), "ops.c": source.format(2)})
+    write({"ops.c": source.format(30)})
+    subprocess.run(compiling.split(), check=True)
+    with pytest.raises(ValueError, match="ops.c differs .* used fast.so.*prepare="):
+        widths()
+    assert widths(prepare=compiling) == [2, 30]
+    with pytest.raises(ValueError, match="ended with 3:\nno compiler"):
+        widths(prepare="echo no compiler; exit 3")
+
+
+def test_a_generated_file_is_refused_only_if_what_makes_it_has_changed(widths):
+    generator = "open('table.txt', 'w').write('{}')"
+    bench = sized("width = int(Path('table.txt').read_text())")
+    commit({"bench.py": bench, "generate.py": generator.format(2), "plots.py": "", ".gitignore": "table.txt"})
+    write({"table.txt": "2", "plots.py": "print()", "README": "Run generate.py for table.txt."})
+    assert widths() == [2, 2]
+    write({"generate.py": generator.format(30)})
+    with pytest.raises(ValueError, match="generate.py differs .* used table.txt"):
+        widths()
+    assert widths(prepare="python generate.py") == [2, 30]
+
+
+def test_an_install_under_another_name_is_refused_and_a_namesake_is_left_alone(widths, tmp_path, monkeypatch):
+    bench = sized("import networkx\nfrom shop.sizes import width\nwidth += len(networkx.path_graph(3))")
+    commit({"bench.py": bench, "lib/sizes.py": "width = 2", "examples/networkx/__init__.py": "raise SystemExit"})
+    write({"../site-packages/shop/__init__.py": "", "../site-packages/shop/sizes.py": "width = 2"})
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    assert widths() == [5, 5]
+    write({"lib/sizes.py": "width = 30"})
+    with pytest.raises(ValueError, match="lib/sizes.py differs .* used .*shop/sizes.py"):
+        widths()
+
+
+def test_large_data_is_copied_only_when_it_is_read(widths, monkeypatch):
+    reading = """
+        assert os.stat("data/unused.bin").st_size == 2**36
+        width = int(Path("data/by_python").read_text()) + int(subprocess.check_output(["cat", "data/by_others"]))
+    """
+    commit({"bench.py": sized(reading), ".gitignore": "data/"})
+    write({"data/by_python": "2", "data/by_others": "30", "data/unused.bin": ""})
+    os.truncate("data/unused.bin", 2**36)  # sparse, so it takes no room
+    monkeypatch.setattr(untracked, "_COPIED_AT_ONCE_BYTES", 0)
+    assert widths() == [32, 32]
+    commit({"bench.py": sized("width = len(open('data/unused.bin', 'rb').read(4))")})
+    with pytest.raises(ValueError, match=r"unused.bin has 64.0 GiB.*read_only=\['data/unused.bin'\]"):
+        widths()
+    assert widths(read_only="data/unused.bin") == [4, 4]
+
+
+def test_a_crowded_folder_is_refused_until_it_is_declared_read_only(widths, monkeypatch):
+    monkeypatch.setattr(untracked, "_MOST_IN_A_FOLDER", 3)
+    commit({"bench.py": sized("width = len(os.listdir('images'))")})
+    write({f"{folder}/{index}": "" for folder in ("images", "logs") for index in range(4)})
+    with pytest.raises(ValueError, match=r"too many files.*read_only=\['images'\]"):
+        widths()
+    assert widths(read_only=["images"]) == [4, 4]
+    commit({"bench.py": sized("width = 1; torch.save(0, 'images/0')")})
+    with pytest.raises(ValueError, match="writes to images/0, which `read_only` names"):
+        widths(read_only=["images"])
+    assert Path("images/0").read_text() == ""

@@ -456,3 +456,13 @@ def test_a_store_keeps_its_allocator_unless_another_is_named(stored):
     assert measured == [2] and [result.setup["steady_malloc"] for result in found.results] == [True, True]
     with pytest.raises(ValueError, match="steady_malloc = True where it is now False"):
         stored([1], steady_malloc=False)
+
+
+def test_recording_what_a_point_reads_breaks_no_compiled_graph(tmp_path):
+    def build(n):
+        model = torch.compile(lambda x: x * int(os.environ.get("SCALE", "2")), backend="eager", fullgraph=True)
+        assert model(torch.ones(n)).sum() == 2 * n
+        return model, torch.ones(n)
+
+    found = bl.sweep(build, {"n": [3]}, store=tmp_path / "s.jsonl", metrics="speed", **FEW)
+    assert found.results[0].speed["cpu"].status == "ok"
