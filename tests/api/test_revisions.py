@@ -399,7 +399,7 @@ def test_large_data_is_copied_only_when_it_is_read(widths, monkeypatch):
 
 def test_a_crowded_folder_is_refused_until_it_is_declared_read_only(widths, monkeypatch):
     monkeypatch.setattr(untracked, "_MOST_IN_A_FOLDER", 3)
-    commit({"bench.py": sized("width = len(os.listdir('images'))")})
+    commit({"bench.py": sized("width = len(os.listdir('images'))"), ".gitignore": "images/"})
     write({f"{folder}/{index}": "" for folder in ("images", "logs") for index in range(4)})
     with pytest.raises(ValueError, match=r"too many files.*read_only=\['images'\]"):
         widths()
