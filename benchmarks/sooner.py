@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import plain_loop
 import shipping
 import torch
 from common import header, row, seconds, target
@@ -79,7 +80,7 @@ def spinning() -> None:
     model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))).requires_grad_(False)
     with tempfile.TemporaryDirectory() as folder:
         bl.measure_speed(model, shipping.X, backend=bl.OnnxRuntime(keep=(file := Path(folder, "model.onnx"))))
-        calls = {"Eager": partial(model, shipping.X), "ONNX Runtime": shipping.plain_onnx(file)}
+        calls = {"Eager": partial(model, shipping.X), "ONNX Runtime": plain_loop.onnx(shipping.X.shape, file)}
     for how, turn in (("without", lambda _: nullcontext(False)), ("with", Pools().turn)):
         runners = [Runner(Timer(call)) for call in calls.values()]
         for index in [0, 0, 1, 1] * 100:

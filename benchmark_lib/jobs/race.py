@@ -256,5 +256,5 @@ def race_sessions(sessions: Sequence[Session], tolerance: float, may_grow: bool 
             speed = speed_record(watch, runner.all_calls_s if counts_all else runner.samples_s)
         if pools.restless:
             speed = replace(speed, notes=(*speed.notes, _RESTLESS))
-        speeds.append(replace(speed, notes=(*session.subject.doubts(watch.step), *speed.notes)))
+        speeds.append(session.subject.qualified(watch.step, speed))
     return RaceRecord(speeds=tuple(speeds), speedups=tuple(speedups), limit_s=limit_s)

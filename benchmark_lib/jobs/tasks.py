@@ -98,8 +98,7 @@ class Measure(Task):
     def run(self, sessions: Sequence[Session]) -> Record:
         with self._step(sessions[0]) as step:
             record = checked_record(self.metric, self.metric.measure(step))
-        doubts = sessions[0].subject.doubts(step) if self.calls_model else ()
-        return replace(record, notes=(*doubts, *record.notes))
+        return sessions[0].subject.qualified(step, record) if self.calls_model else record
 
     def complete(self, sessions: Sequence[Session], record: Any) -> Record | None:
         if type(self.metric).complete is Metric.complete:

@@ -18,7 +18,7 @@ from torch.nn.utils import parametrize
 
 from .integers import may_pack_weights
 from .private.names import script_class_name
-from .private.torchscript import graph_constants, is_frozen, is_script
+from .private.torchscript import SCRIPT_OBJECT, graph_constants, is_frozen, is_script
 from .reach import attributes_of, named_modules, reachable
 from .storages import Tally, data_key
 
@@ -28,7 +28,7 @@ _PACKED_CLASS = re.compile(r"\.classes\.(quantized|rnn|sparse)\.")
 
 def is_packed(value: object) -> bool:
     "Whether `value` is a weight that a quantized engine has packed."
-    return isinstance(value, torch.ScriptObject) and bool(_PACKED_CLASS.search(script_class_name(value)))
+    return isinstance(value, SCRIPT_OBJECT) and bool(_PACKED_CLASS.search(script_class_name(value)))
 
 
 def unpack(packed: Any) -> list[Tensor]:

@@ -9,6 +9,7 @@ __all__ = ['PRODUCTS', 'NO_LINEAR', 'FewerThreads', 'ChannelsLast', 'Bf16', 'Fp1
 import torch
 from torch import nn
 
+from ..core import has_eager_int8
 from ..model.reach import named_modules, root_modules
 from .recipe import Case, Recipe
 from ..sensors.load import own_cores
@@ -79,8 +80,10 @@ class TorchInt8(Recipe):
     name, settles, rounds_to = "torch int8", ("precision", "compiler"), "int8"
 
     def obstacle(self, case: Case) -> str:
-        if case.place.is_accelerator or not hasattr(torch.ao.quantization, "quantize_dynamic"):
-            return "Its kernels are for the CPU only." if case.place.is_accelerator else "This torch does not have it."
+        if case.place.is_accelerator:
+            return "Its kernels are for the CPU only."
+        if not has_eager_int8():
+            return "This torch does not have it."
         return super().obstacle(case) if case.layers(nn.Linear) else NO_LINEAR
 
     def promise(self, case: Case) -> float:

@@ -20,11 +20,11 @@ from ..backends.base import Backend
 from ..backends.onnx import OnnxRuntime, provider_options
 from ..backends.openvino import OpenVino, openvino_settings
 from ..base.queueing import ALONE
-from ..model.inputs import Inputs
+from ..model.inputs import Inputs, has_sequence_first_layer
 from .compilers import Compiled
 from .conversions import PRODUCTS
 from .recipe import NEW_FOLDER, Case, Recipe
-from ..workloads.serving import kinds_of
+from ..workloads.serving import kinds_by_shape
 
 # %% ../../nbs/recipes/03_exports.ipynb #c733e320
 def named_inputs(model: object, sample: Inputs) -> dict[str, Tensor]:
@@ -43,7 +43,9 @@ def named_inputs(model: object, sample: Inputs) -> dict[str, Tensor]:
 def export_lines(case: Case) -> str:
     "Code that leaves the exported `program`, the names of its `inputs`, and the `nesting` of its outputs."
     named = [named_inputs(case.model, sample) for sample in case.samples]
-    has_batch, examples, free = kinds_of(case.model, case.samples[:1]) != [ALONE], [], []
+    has_batch = kinds_by_shape(case.samples[:1]) != [ALONE] and not has_sequence_first_layer(case.model)
+    examples = []
+    free = []
     for name, x in named[0].items():
         varies = [len({own[name].shape[d] for own in named}) > 1 for d in range(x.dim())]
         dims = [
