@@ -21,7 +21,7 @@ _STANDING = {  # how a note begins, and the words in a table that it explains
     "`process_mib` (is unknown, since|includes) the other candidates": "Whole process",
     "Parameters are read from the file": "Parameters",
     "The base is .*, and the head is|A training step's output is its loss|The choice was timed again": "",
-    "The outputs are large, so|The INT8 file takes|INT8 covers the matrix": "",
+    "The outputs are large, so|INT8 covers the matrix": "",
 }
 
 

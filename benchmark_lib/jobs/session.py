@@ -59,11 +59,14 @@ def prepare(step: Step) -> Step:
     "`step` under its backend, with the time that took."
     backend, place = step.options.setup.backend, step.work.place
     ensure_may_prepare(backend, step.owns_process)
+    if place.is_extra and getattr(backend, "keep", None):  # the file to keep is the accelerator's
+        backend = replace(backend, keep=None)  # type: ignore[type-var]
+    here = backend.in_process(step.options.setup.threads, step.owns_process)
     for name in backend.imports:
         import_module(name)
     started_s, feeds = time.perf_counter(), step.feeds + full_batches(step, every_size=backend.replays).feeds
     with step.work.autocast(cache_enabled=False):
-        made = backend.prepare(model_for_backend(step), [feed.sample for feed in feeds], step.device)
+        made = here.prepare(model_for_backend(step), [feed.sample for feed in feeds], step.device)
     if not callable(made):
         raise BenchmarkError(f"{type(backend).__name__}.prepare must return a callable, not a {type(made).__name__}.")
     prepared = made if isinstance(made, Prepared) else Prepared(made)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from ..backends.base import Backend, Eager
+from ..backends.keeping import check_keeps
 from ..core import ensure_device_supported
 from ..devices.device import CPU, Device
 from ..devices.environment import library_versions
@@ -54,6 +55,7 @@ class Subject:
     def of(cls, model: Any, sample: object, options: Options) -> "Subject":
         "Check what a user passed."
         if isinstance(model, str | os.PathLike):
+            check_keeps([options.setup.backend], [model])
             model, example = open_model_file(model)
             sample = example if isinstance(sample, tuple) and not sample else sample
         if isinstance(model, ModelFile):

@@ -130,11 +130,15 @@ def _separates(step: Step, sample: Inputs, dim: int) -> bool:
     array = torch.as_tensor(leading_array(sample))
     plain = _answer(step, sample)
     for change in [_blended] if array.is_floating_point() else [_rolled, _lowered]:
-        even, odd = (_answer(step, _half_changed(sample, dim, parity, change)) for parity in (0, 1))
+        try:
+            even, odd = (_answer(step, _half_changed(sample, dim, parity, change)) for parity in (0, 1))
+        except Exception:  # the model checks its inputs
+            continue
         shared = _shared_movement(plain, even, odd)
         if shared is not None:
             return shared <= (_MOST_SHARED_IF_ROUNDED if _may_round(step) else _MOST_SHARED)
-    return any(output.shape[dim : dim + 1] == (array.size(dim),) for output in [*plain.values()][:1])
+    has_rows = any(len(output) == len(array) for output in [*plain.values()][:1])
+    return has_rows and not has_sequence_first_layer(step.model)
 
 
 def _is_batch(step: Step, dim: int) -> bool:

@@ -25,6 +25,7 @@ from ..model.storages import stored_bytes
 from ..model.weights import weights_of
 from .coverage import coverage_of
 from .prediction import predict_memory
+from .size import model_as_run, size_outside_torch
 from benchmark_lib.profilers.step import (
     LONG_CALL_S,
     Metric,
@@ -215,8 +216,8 @@ def _full_look(step: Step, is_blind: bool) -> _Look:
     return look
 
 # %% ../../nbs/profilers/10_memory.ipynb #10728b1c
-_SHARED = "`process_mib` is unknown, since the other candidates shared the process. To get it, use `benchmark`."
-_LEAST_PYTHON_BYTES = 2**18  # the Python objects of an ordinary call take less
+_SHARED = "`process_mib` is unknown, since the other candidates shared the process. To get it, leave out speed."
+_LEAST_PYTHON_BYTES = 2 * MIB  # the Python objects of an ordinary call take less
 _LEAST_PYTHON_SHARE = 0.01
 
 
@@ -234,8 +235,12 @@ def _left_out(step: Step, look: _Look, peak_bytes: float) -> str:
 
 def _memory_of(step: Step) -> MemoryRecord:
     step.timer()  # which lets go of the sample's backup
-    hidden, weights = _blind_spot(step), [tensor for weight in weights_of(step.model) for tensor in weight.stored]
-    weights_bytes, resident_bytes = _bytes_here(step, weights), _bytes_here(step, weights + resident_tensors(step))
+    hidden = _blind_spot(step)
+    as_run = replace(step, work=replace(step.work, model=model_as_run(step)))
+    weights = [tensor for weight in weights_of(as_run.model) for tensor in weight.stored]
+    outside = size_outside_torch(step)
+    weights_bytes = outside.weight_bytes if outside else _bytes_here(step, weights)
+    resident_bytes = _bytes_here(step, weights + resident_tensors(as_run))
     del weights  # unpacking made copies, which must not be in the size of the process
     with watching_replays(step.work.place) as replayed:
         look = _single_look(step, bool(hidden)) if step.memo.first_call_s >= LONG_CALL_S else None

@@ -158,7 +158,9 @@ class Stopwatch:
 
     def _pause(self) -> None:
         self.step.heartbeat()
-        if not self.step.work.place.is_accelerator:
+        # The yardstick runs on torch's threads, which would fight with a runtime's own.
+        has_own_threads = self.step.prepared and self.step.prepared.has_own_threads
+        if not (self.step.work.place.is_accelerator or has_own_threads):
             self.yardstick.read_if_due()
 
 # %% ../../nbs/profilers/09_speed.ipynb #94513aed

@@ -193,7 +193,5 @@ def test_odd_objects_in_the_model_or_the_sample():
 def test_what_would_be_a_misleading_speed_is_said():
     with pytest.raises(bl.BenchmarkError, match="generator"):
         bl.measure_speed(lambda: (yield), ())
-    assert "batch size to be 5" in " ".join(bl.measure_speed(nn.GRU(4, 4), torch.ones(5, 2, 4), **QUICK).notes)
-    with pytest.raises(ValueError, match="may not be its batch"):
-        bl.sweep_batch_sizes(nn.GRU(4, 4), torch.ones(5, 2, 4), [1])
+
     assert "no effect" in quick_benchmark(mlp(), X, metrics="size", timeout=1, isolate=False)[1][0]

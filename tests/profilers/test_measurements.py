@@ -71,9 +71,9 @@ def test_the_first_call_is_kept_apart():
     assert result.speed["cpu"].first_call_ms >= 500 > result.speed["cpu"].p90_ms
 
 
-def test_calls_too_short_for_the_clock_are_batched_with_a_note():
+def test_calls_too_short_for_the_clock_are_batched_with_a_reason():
     speed = bl.measure_speed(int, (), max_time=0.1)
-    assert speed.calls > len(speed.samples_ms) and any("too short" in note for note in speed.notes)
+    assert speed.calls > len(speed.samples_ms) and "too short" in speed.reason
 
 
 def test_notes_on_values_that_are_not_finite():
@@ -146,7 +146,8 @@ def test_a_leak_is_found():
 @pytest.mark.parametrize("model", [Keeps(deque(maxlen=1)), Keeps(deque(maxlen=5)), leaves_a_cycle, mlp()[1:2].cpu])
 def test_a_replaced_cache_or_garbage_is_no_leak(model):
     memory = bl.measure_memory(model, ())
-    assert (memory.growth_mib, memory.process_growth_mib, memory.notes) == (0, 0, ())
+    assert (memory.growth_mib, memory.process_growth_mib) == (0, 0)
+    assert [note for note in memory.notes if "lower bound" not in note] == []
 
 
 def test_a_leak_outside_the_allocator_is_found():

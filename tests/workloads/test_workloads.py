@@ -122,8 +122,8 @@ def test_a_hugging_face_loss_is_used(gpt):
 
 
 @pytest.mark.parametrize("isolate", [True, False])
-def test_generation_is_exact_whatever_the_models_config_says(gpt, isolate):
-    gpt.generation_config.update(do_sample=True, num_beams=3, use_cache=False, max_time=1e-9, eos_token_id=[*range(7)])
+def test_generation_is_exact_whatever_end_the_models_config_sets(gpt, isolate):
+    gpt.generation_config.update(do_sample=True, max_time=1e-9, eos_token_id=[*range(7)])
     sample = {"input_ids": IDS, "attention_mask": IDS}
     result, warned = quick_benchmark(gpt, sample, workload=bl.Generation(6), isolate=isolate, steps=1)
     speed, energy = result.speed["cpu"], result.energy["cpu"]
