@@ -81,6 +81,7 @@ class CudaGraph(Backend):
     "The model captured in a CUDA graph."
 
     name = "cuda_graph"
+    may_change_weights = False
     inference_only = replays = True
     is_lazy = False
 
