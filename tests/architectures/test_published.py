@@ -1,0 +1,27 @@
+"""A seeded draw of published architectures. `benchmarks/architectures.py` runs them all."""
+
+import os
+import random
+
+import pytest
+from plain_torch import check_meta, checks_for
+from published import BUILDERS
+
+SEED = int(os.environ.get("ARCHITECTURE_SEED", "0"))
+
+
+def drawn_from(library):
+    return random.Random(SEED).choice([name for name in BUILDERS if name.startswith(f"{library}/")])
+
+
+@pytest.mark.parametrize("name", map(drawn_from, ["transformers", "timm", "torchvision"]))
+def test_a_drawn_architecture_is_measured_as_plain_torch_runs_it(name):
+    pytest.importorskip(name.partition("/")[0])
+    for check in checks_for(name).values():
+        check(name)
+
+
+@pytest.mark.parametrize("kind", ["bart", "pegasus", "longt5", "git", "wav2vec2", "hubert"])
+def test_an_architecture_that_reads_its_masks_is_counted_and_predicted_on_the_meta_device(kind):
+    pytest.importorskip("transformers")
+    check_meta(f"transformers/{kind}")
