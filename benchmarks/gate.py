@@ -11,21 +11,24 @@ def measure(model: torch.nn.Module) -> bl.BenchmarkResult:
     return bl.benchmark(model, X, metrics="speed", devices="cpu")
 
 
-def breaches(result: bl.BenchmarkResult, baseline: bl.BenchmarkResult) -> bool:
+def outcome(result: bl.BenchmarkResult, baseline: bl.BenchmarkResult) -> str:
     try:
         bl.check(result, baseline=baseline)
+    except bl.InconclusiveError:
+        return "inconclusive"
     except AssertionError:
-        return True
-    return False
+        return "failed"
+    return "passed"
 
 
 def main() -> None:
     # All the baselines come first, so that each is well apart in time from the runs that are held to it.
     baselines = [measure(chain(20)) for _ in range(TRIALS)]
-    alarms, caught = (sum(breaches(measure(chain(blocks)), baseline) for baseline in baselines) for blocks in (20, 30))
-    header(f"In {TRIALS} trials", "Measured", "Target")
-    row("False alarms on unchanged code", alarms, target("at most 1", alarms <= 1))
-    row("A 1.5x slowdown caught", caught, target("20", caught == TRIALS))
+    same, slower = ([outcome(measure(chain(blocks)), baseline) for baseline in baselines] for blocks in (20, 30))
+    kinds = ("passed", "inconclusive", "failed")
+    header(f"In {TRIALS} trials", *kinds, "Target")
+    row("Unchanged code", *map(same.count, kinds), target("at most 1 fails", same.count("failed") <= 1))
+    row("A 1.5x slowdown", *map(slower.count, kinds), target("all fail", slower.count("failed") == TRIALS))
 
 
 if __name__ == "__main__":
