@@ -49,11 +49,9 @@ class Entrant:
     def run(self, tasks: Sequence[Task], devices: Sequence[Device], **changes: Any) -> Outcome:
         "The outcome of those tasks, in jobs of this candidate's own."
         given = self.subject.options
-        isolate = self.outcome.setup.get("isolate", given.policy.isolate)  # what cannot be sent is warned of once
-        limits = {"isolate": isolate, "timeout": given.policy.timeout if isolate or not self.outcome.setup else None}
         is_served = isinstance(given.setup.workload, Serving)  # a load has a length of its own
         max_time = min(given.effort.max_time, math.inf if is_served else _ALONE_TIME_S)
-        options = given.updated(**{"max_time": max_time, **limits, **changes})
+        options = given.updated(**{"max_time": max_time, **changes})
         return run_on_devices(
             [replace(self.subject, options=options)], tasks, devices, options, self.progress, self.name
         )
@@ -72,7 +70,7 @@ class Entrant:
             self.outcome = self.run(
                 [t for t in tasks if t not in self.waiting], self.devices, **brief if will_race else {}
             )
-        self.outcome.setup = self.subject.describe() | {"isolate": self.outcome.setup["isolate"]}
+        self.outcome.setup = self.subject.describe()
         self.outcome.environment |= {} if self.is_prepared else self.subject.versions()
         for device in self.devices:
             if (speed := self.speed_on(device)) and speed.status != "ok":

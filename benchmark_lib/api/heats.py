@@ -52,10 +52,9 @@ class Heat:
 
     def race(self, racers: Sequence[Entrant]) -> str:
         "Time them in one worker and file the records, or say what went wrong."
-        first, timeouts_s = racers[0].subject.options, [e.subject.options.policy.timeout or 0 for e in racers]
-        isolate = all(entrant.outcome.setup["isolate"] for entrant in racers)
-        timeout_s = sum(timeouts_s) if isolate and all(timeouts_s) else None
-        options = first.updated(isolate=isolate, timeout=timeout_s)
+        timeouts_s = [entrant.subject.options.policy.timeout or 0 for entrant in racers]
+        timeout_s = sum(timeouts_s) if all(timeouts_s) else None
+        options = racers[0].subject.options.updated(timeout=timeout_s)
         owed = [
             (entrant, OnSubject(task, index, entrant.name))
             for index, entrant in enumerate(racers)
@@ -77,10 +76,10 @@ class Heat:
                 entrant.outcome.records[key_of(task.task, self.device)] = record
         if race.status != "ok":
             return f"failed ({race.reason})"
-        self._file(race, racers, outcome.setup["isolate"])
+        self._file(race, racers)
         return ""
 
-    def _file(self, race: RaceRecord, racers: Sequence[Entrant], isolate: bool) -> None:
+    def _file(self, race: RaceRecord, racers: Sequence[Entrant]) -> None:
         efforts = [racers[index].subject.options.effort for index in race.raced]
         if len({(effort.steps, effort.max_time) for effort in efforts}) > 1:
             self.notes.append(
@@ -91,7 +90,7 @@ class Heat:
                 own = entrant.speed_on(self.device)
                 speed = replace(speed, prepare_ms=own.prepare_ms, first_call_ms=own.first_call_ms)
             entrant.outcome.records["speed", self.device.name], self.speedups[entrant.name] = speed, speedup
-            entrant.outcome.setup |= {"steps": efforts[0].steps, "max_time": race.limit_s, "isolate": isolate}
+            entrant.outcome.setup |= {"steps": efforts[0].steps, "max_time": race.limit_s}
 
 # %% ../../nbs/api/03_heats.ipynb #c7f0dd7a
 def _timed_on(device: Device, entrants: Sequence[Entrant]) -> list[Entrant]:
@@ -100,7 +99,7 @@ def _timed_on(device: Device, entrants: Sequence[Entrant]) -> list[Entrant]:
 
 def _hold(heat: Heat, entrants: Sequence[Entrant], obstacle: str) -> None:
     racers = _timed_on(heat.device, entrants)
-    protections = {(e.outcome.setup["isolate"], bool(e.subject.options.policy.timeout)) for e in racers}
+    protections = {bool(e.subject.options.policy.timeout) for e in racers}
     is_tried = len(racers) > 1 and len(protections) == 1 and not obstacle
     if not (failure := heat.race(racers) if is_tried else "not tried"):
         return

@@ -26,7 +26,7 @@ from ..model.outputs import Outputs
 from ..model.reach import reachable_tensors
 from ..options import Setup
 from ..profilers.catalog import checked_record
-from ..profilers.size import Size
+from ..profilers.size import Size, unregistered_parameters
 from ..profilers.speed import Speed
 from ..profilers.step import Metric, Step
 from ..profilers.under_load import StepServer
@@ -88,9 +88,10 @@ class Measure(Task):
         sessions[0].metrics.append(self.metric)
 
     def _step(self, session: Session) -> AbstractContextManager[Step]:
+        if isinstance(self.metric, Size):
+            return _sized(session, self.depends_on_backend(session.subject.options.setup))
         if self.metric.needs == "model":
-            is_converted = self.depends_on_backend(session.subject.options.setup) and _has_converted(session)
-            return session.warm() if is_converted else _uncalled(session)
+            return _uncalled(session)
         if self.predicts and is_on_meta(session.subject.model):
             return session.placed()
         return session.eager() if self.metric.needs == "eager" else session.warm()
@@ -121,6 +122,17 @@ def _has_converted(session: Session) -> bool:
             raise
         way_out = 'Use `benchmark(model, x, backend=..., metrics="size")`.'
         raise BenchmarkError(f"{backend} needs a sample to make its weights. {way_out}") from error
+
+
+def _sized(session: Session, depends_on_backend: bool) -> AbstractContextManager[Step]:
+    "A step that has gone no further than the size needs."
+    subject = session.subject
+    if depends_on_backend and _has_converted(session):
+        return session.warm()
+    may_call = (subject.inputs.args or subject.inputs.kwargs) and not subject.options.setup.workload.trains
+    if may_call and unregistered_parameters(subject.model):
+        return session.eager()
+    return _uncalled(session)
 
 
 @contextmanager

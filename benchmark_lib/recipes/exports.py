@@ -20,10 +20,11 @@ from ..backends.base import Backend
 from ..backends.onnx import OnnxRuntime, provider_options
 from ..backends.openvino import OpenVino, openvino_settings
 from ..base.queueing import ALONE
+from ..base.snippets import NEW_FOLDER
 from ..model.inputs import Inputs, has_sequence_first_layer
 from .compilers import Compiled
 from .conversions import PRODUCTS
-from .recipe import NEW_FOLDER, Case, Recipe
+from .recipe import Case, Recipe
 from ..workloads.serving import kinds_by_shape
 
 # %% ../../nbs/recipes/03_exports.ipynb #c733e320
@@ -91,17 +92,18 @@ class Aot(_Export):
     def lines(self, case: Case) -> str:
         start, names = header(case)
         return export_lines(case) + dedent(f"""
-            import tempfile
+            import functools, tempfile
             with {NEW_FOLDER} as folder:  # or a folder of your own, to keep the file
                 path = torch._inductor.aoti_compile_and_package(program, package_path=f"{{folder}}/model.pt2")
-                package = torch._inductor.aoti_load_package(path)
+                package = functools.cache(lambda: torch._inductor.aoti_load_package(path))  # once in each process
+                package()
             sizes = {{node.name: node.meta["val"].shape for node in program.graph.find_nodes(op="placeholder")}}
-            sizes = [sizes[name] for name in program.graph_signature.user_inputs]
+            sizes = [[n if type(n) is int else None for n in sizes[name]] for name in program.graph_signature.user_inputs]
             {start}
                 inputs = dict({", ".join(f"{name}={name}.contiguous()" for name in names)})
                 for x, shape in zip(inputs.values(), sizes):
-                    assert all(type(n) is not int or n == m for n, m in zip(shape, x.shape, strict=True)), shape
-                return package(**inputs)
+                    assert all(n in (None, m) for n, m in zip(shape, x.shape, strict=True)), shape
+                return package()(**inputs)
         """)
 
 # %% ../../nbs/recipes/03_exports.ipynb #76a0ed09

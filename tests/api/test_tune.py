@@ -155,6 +155,8 @@ def test_each_recipes_code_runs_without_this_library(recipe, tmp_path, monkeypat
         assert found.keys() == expected.keys() and not found["logits"].requires_grad
         assert (found["logits"] - expected["logits"]).abs().max() < (0.05 if recipe.rounds_to else 1e-4)
     assert read_settings() == settings
+    if recipe.is_foreign and not recipe.replays:  # a worker loads the runtime's files again
+        assert bl.measure_speed(tuned, case.samples[0], steps=1, warmup=0).calls == 1
     assert "benchmark_lib" not in code and not os.listdir() and torch.get_num_threads() == threads and model.training
     assert all(torch.equal(old, model.state_dict()[name]) for name, old in state.items())
     assert variables.keys() >= {name for name in os.environ if "TELEMETRY" in name}

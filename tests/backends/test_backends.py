@@ -104,7 +104,7 @@ def test_onnxruntime():
     assert (
         math.isnan(memory.peak_mib) and math.isnan(memory.activations_mib) and "allocator of its own" in memory.reason
     )
-    assert memory.process_mib > 0 and model.training
+    assert math.isnan(memory.process_mib) and memory.process_peak_growth_mib >= 0 and model.training
 
 
 def test_what_onnxruntime_cannot_do():
@@ -158,9 +158,10 @@ def prepare_graph():
     return bl.CudaGraph().prepare(torch.neg, [bl.Inputs(X)], torch.device("cpu"))
 
 
-def test_a_replay_reads_other_inputs_through_the_samples_own_and_puts_it_back(capture):
-    prepared, seen, before = prepare_graph(), [], X.clone()
-    capture.graph.replay.side_effect = lambda: seen.append(X.clone())
+def test_a_replay_reads_its_inputs_through_buffers_of_its_own(capture):
+    buffers, seen, before = [], [], X.clone()
+    prepared = bl.CudaGraph().prepare(lambda x: buffers.append(x) or -x, [bl.Inputs(X)], torch.device("cpu"))
+    capture.graph.replay.side_effect = lambda: seen.append(buffers[-1].clone())
     assert torch.equal(prepared(X), -X) and prepared.hidden_memory
     prepared(X + 1)
     assert [torch.equal(*pair) for pair in zip([*seen, X], (before, before + 1, before), strict=True)] == [True] * 3

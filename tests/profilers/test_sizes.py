@@ -87,14 +87,20 @@ def test_scales_on_the_layer_of_an_int8_parameter_are_stored_bytes():
     assert (found.num_params, found.weight_bytes, found.lower_bounds) == (20 + 256, 80 + 256 + 64, ())
 
 
-def test_parameters_that_are_not_registered_or_not_yet_made_make_every_size_a_bound():
+def test_parameters_in_a_hook_count_once_a_call_has_used_them():
     hooked, adapter = nn.Linear(4, 4), nn.Linear(4, 4)
     hooked.register_forward_hook(lambda module, args, output: adapter(output))
-    unfinished = nn.Linear(4, 4)
-    unfinished.spare = nn.LazyLinear(2)
-    for model in (hooked, unfinished):
-        found = bl.benchmark(model, torch.ones(4), metrics="size", isolate=False).size
-        assert found.num_params == 20 and {"num_params", "weight_bytes", "disk_bytes"} <= set(found.lower_bounds)
+    called = bl.benchmark(hooked, torch.ones(4), metrics="size", isolate=False).size
+    assert (called.num_params, called.weight_bytes, called.lower_bounds, called.notes) == (40, 160, (), ())
+    assert size(hooked).num_params == 20 and "num_params" in size(hooked).lower_bounds
+
+
+@pytest.mark.parametrize("spare", [lambda: nn.LazyLinear(2), lambda: [nn.Linear(4, 4)]], ids=["lazy", "in a list"])
+def test_parameters_that_no_call_reached_make_every_size_a_bound(spare):
+    model = nn.Linear(4, 4)
+    model.spare = spare()
+    found = bl.benchmark(model, torch.ones(4), metrics="size", isolate=False).size
+    assert found.num_params == 20 and {"num_params", "weight_bytes", "disk_bytes"} <= set(found.lower_bounds)
 
 
 def test_a_meta_models_size_on_disk_is_a_close_lower_bound():
