@@ -95,7 +95,7 @@ class Aot(_Export):
             import functools, tempfile
             with {NEW_FOLDER} as folder:  # or a folder of your own, to keep the file
                 path = torch._inductor.aoti_compile_and_package(program, package_path=f"{{folder}}/model.pt2")
-                package = functools.cache(lambda: torch._inductor.aoti_load_package(path))  # once in each process
+                package = functools.cache(lambda: torch._inductor.aoti_load_package(path))  # once a process
                 package()
             sizes = {{node.name: node.meta["val"].shape for node in program.graph.find_nodes(op="placeholder")}}
             sizes = [[n if type(n) is int else None for n in sizes[name]] for name in program.graph_signature.user_inputs]

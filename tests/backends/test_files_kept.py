@@ -78,6 +78,12 @@ def test_the_files_that_a_model_is_read_from_are_never_replaced():
     assert contents() == before
 
 
+def test_a_package_is_not_kept_over_the_program_that_it_is_compiled_from():
+    torch.export.save(torch.export.export(mlp(64), (X,)), "net.pt2")
+    with pytest.raises(ValueError, match="a model to measure"):
+        bl.benchmark("net.pt2", X, backend=bl.AotInductor(keep="net.pt2"))
+
+
 def test_candidates_cannot_keep_over_each_other():
     exported = bl.Candidate(mlp(64), backend=bl.OnnxRuntime(keep="net.onnx"))
     rounded = bl.Candidate(mlp(64), backend=bl.OnnxRuntime(quantize="int8", keep="./net.onnx"))

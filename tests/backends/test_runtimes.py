@@ -14,6 +14,7 @@ from torch import nn
 import benchmark_lib as bl
 from benchmark_lib.backends import onnx as backend
 from benchmark_lib.extend import Backend
+from benchmark_lib.options import Setup
 from benchmark_lib.recipes.exports import Onnx, OnnxInt8, Vino
 from benchmark_lib.recipes.recipe import Blend, Case
 
@@ -73,10 +74,21 @@ def test_a_file_that_fails_on_a_later_sample_names_that_one(tmp_path):
         bl.measure_speed(product(tmp_path / "net.onnx"), samples, isolate=False)
 
 
+@pytest.mark.parametrize("threads", [None, 3])
+def test_a_session_has_the_runtimes_own_settings_and_the_threads_that_were_asked_for(threads, tmp_path, monkeypatch):
+    sessions = []
+    open_session = backend._open_session
+    monkeypatch.setattr(backend, "_open_session", lambda *args: sessions.append(open_session(*args)) or sessions[-1])
+    speed = bl.measure_speed(product(tmp_path / "net.onnx"), X, threads=threads, max_time=0.5, isolate=False)
+    options = sessions[0].get_session_options()
+    assert options.intra_op_num_threads == (threads or 0)
+    assert math.isnan(speed.yardstick_ms)  # no torch op ran between its calls
+    with pytest.raises(RuntimeError):  # there is no such entry
+        options.get_session_config_entry("session.force_spinning_stop")
+
+
 @pytest.mark.parametrize("recipe", [Onnx(), Vino()], ids=lambda recipe: recipe.name)
 def test_a_recipe_sets_a_runtimes_threads_only_when_asked(recipe):
-    from benchmark_lib.options import Setup
-
     usual, three = (Blend((recipe,)).code(Case(mlp(64), [bl.Inputs(X)], setup=Setup(threads=n))) for n in (None, 3))
     assert "spinning" not in usual and "PINNING" not in usual and "get_num_threads" not in usual
     assert "intra_op_num_threads = 3" in three or "'INFERENCE_NUM_THREADS': 3" in three
@@ -87,6 +99,7 @@ def test_the_size_beside_an_int8_latency_is_the_int8_files(tmp_path):
     int8 = bl.OnnxRuntime(quantize="int8", keep=tmp_path / "int8.onnx")
     result, _ = quick_benchmark(source, X, backend=int8, metrics=("size", "speed", "memory"), isolate=False)
     assert (result.size.num_params, result.size.weight_bytes) == (4096, 4096 + 4 + 1)
+    assert result.memory["cpu"].weights_mib * 2**20 == result.size.weight_bytes
     assert result.size.disk_bytes == os.path.getsize(int8.keep)
     with pytest.raises(bl.BenchmarkError, match="needs a sample"):
         bl.measure_size(source, backend=int8, isolate=False)
@@ -126,9 +139,9 @@ class Hidden(Backend):
 
 
 def test_a_users_backend_shows_the_weights_that_it_made_or_none():
-    options = {"metrics": "size", "isolate": False}
-    assert bl.benchmark(mlp(64), X, backend=Halved(), **options).size.bytes_by_dtype == {"bfloat16": 2 * 4420}
-    hidden = bl.benchmark(mlp(64), X, backend=Hidden(), **options).size
+    halved, _ = quick_benchmark(mlp(64), X, backend=Halved(), metrics=("size", "memory"), isolate=False)
+    assert halved.size.weight_bytes == halved.memory["cpu"].weights_mib * 2**20 == 2 * 4420
+    hidden = bl.benchmark(mlp(64), X, backend=Hidden(), metrics="size", isolate=False).size
     assert math.isnan(hidden.weight_bytes) and "does not show" in hidden.reason
 
 
