@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import wraps
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -71,7 +71,7 @@ def _moving(call: Forward, device: torch.device) -> Forward:
         return output if origin == device else map_tensors(lambda tensor: tensor.to(origin), output)
 
     # As one torch function, it runs outside `_AcrossDevices`, which would bar fused paths and upset a compiler.
-    return cast(Forward, wrap_torch_function(lambda *args, **kwargs: (None,))(moved))
+    return wrap_torch_function(lambda *args, **kwargs: (None,))(moved)
 
 # %% ../../nbs/jobs/08_scoring.ipynb #72afe7b3
 class _AcrossDevices(TorchFunctionMode):

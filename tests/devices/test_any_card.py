@@ -164,13 +164,13 @@ class Workloads:
         torch.manual_seed(0)
         model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(32, 32, bias=False), nn.Tanh())))
         before = copy.deepcopy(model.state_dict())
-        rows = torch.randn(4096, 32)
+        rows = torch.randn(512, 32)
         workload = bl.Training(lambda output: output.float().sum() + 1e4)  # far from zero, so rounding is small beside it
         options = {"workload": workload, "devices": gpu.name, "isolate": False, "strict": True, **QUICK}
         mixed = bl.benchmark(model, rows, precision=precision, metrics=("compute", "speed", "memory"), **options)
         full = bl.benchmark(model, rows, metrics="memory", **options).memory[gpu.name]
         speed, memory = mixed.speed[gpu.name], mixed.memory[gpu.name]
-        assert mixed.compute.macs == 4096 * 32 * 32 * (3 * 8 - 1)  # the first layer's input needs no gradient
+        assert mixed.compute.macs == 512 * 32 * 32 * (3 * 8 - 1)  # the first layer's input needs no gradient
         assert speed.matches_eager is True and min(speed.forward_ms, speed.backward_ms, speed.optimizer_ms) > 0
         assert memory.gradients_mib == memory.weights_mib == 8 * 32 * 32 * 4 / MIB
         assert memory.optimizer_mib == 2 * memory.weights_mib

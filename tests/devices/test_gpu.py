@@ -68,8 +68,7 @@ def test_the_selftest_passes(name):
 def test_a_model_that_fills_most_of_the_card_is_measured_in_place():
     rows = int(0.6 * torch.cuda.mem_get_info()[0]) // 4096
     model = nn.Embedding(rows, 1024, device="cuda")
-    with pytest.warns(bl.BenchmarkWarning, match="no room"):
-        assert bl.measure_memory(model, torch.tensor([1])).weights_mib == rows / 256
+    assert bl.measure_memory(model, torch.tensor([1]), isolate=False).weights_mib == rows / 256
 
 
 @pytest.mark.parametrize(

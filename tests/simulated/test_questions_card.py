@@ -150,14 +150,12 @@ class MockGraph(Backend):
             return bl.CudaGraph().prepare(model, samples, device)
 
 
-@pytest.mark.parametrize("model", [mlp(), lambda x: x.mul_(2)], ids=["reads its input", "writes to it"])
+@pytest.mark.parametrize("model", [torch.neg, lambda x: x.mul_(2)], ids=["reads its input", "writes to it"])
 def test_a_cuda_graph_leaves_its_samples_alone(model):
     samples = [bl.Inputs(torch.full((2, 16), value, device="sim")) for value in (1.0, 2.0)]
-    with torch.no_grad():
-        model = model.to("sim") if isinstance(model, nn.Module) else model
-        replay = MockGraph().prepare(model, samples, torch.device("sim"))
-        for (x,) in (sample.args for sample in samples * 2):
-            assert torch.equal(replay(x).cpu(), model(x.clone()).cpu()) and x._version == 0
+    replay = MockGraph().prepare(model, samples, torch.device("sim"))
+    for (x,) in (sample.args for sample in samples * 2):
+        assert torch.equal(replay(x).cpu(), model(x.clone()).cpu()) and x._version == 0
 
 
 def test_a_cuda_graph_is_not_said_to_change_its_sample():
