@@ -165,7 +165,7 @@ class Workloads:
         model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(32, 32, bias=False), nn.Tanh())))
         before = copy.deepcopy(model.state_dict())
         rows = torch.randn(512, 32)
-        workload = bl.Training(lambda output: output.float().sum() + 1e4)  # far from zero, so rounding is small beside it
+        workload = bl.Training(lambda output: output.float().sum() + 1e4)  # a sum alone could cancel to zero
         options = {"workload": workload, "devices": gpu.name, "isolate": False, "strict": True, **QUICK}
         mixed = bl.benchmark(model, rows, precision=precision, metrics=("compute", "speed", "memory"), **options)
         full = bl.benchmark(model, rows, metrics="memory", **options).memory[gpu.name]
