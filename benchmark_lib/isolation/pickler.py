@@ -30,6 +30,7 @@ from ..base.origins import is_user_function, is_user_module
 from ..devices.device import Device
 from .placeholders import reduce_to_placeholder
 from .resources import reduce_proxy, reduce_resource
+from .runtimes import reduce_runtime
 from .storage_file import StorageFile
 from ..model.private import reducers
 from ..model.private.reducers import Reduction
@@ -121,6 +122,9 @@ _IMPORT_MACHINERY = ("__builtins__", "__loader__", "__spec__", "__warningregistr
 def _reduce_object(value: Any, manifest: Manifest) -> Any:
     try:
         if reduction := reduce_resource(value, manifest.folder):
+            return reduction
+        if manifest.folder and (reduction := reduce_runtime(value)):
+            manifest.libraries.add(type(value).__module__)
             return reduction
         if reduce := cloudpickle.Pickler.dispatch_table.get(type(value)):
             return reduce(value)

@@ -29,6 +29,8 @@ from ..devices.settings import apply_settings, read_settings
 from .patches import Patch, apply_patches, find_patches
 from .pickler import ModelPickler, dumps, open_manifest
 from .placeholders import Unsendable, UnsendableError
+from .registrations import find_registrations
+from .variables import apply_variables, find_variables
 from ..jobs.job import Job
 from ..model.private.reducers import OpDefinition, custom_op_source, custom_ops
 
@@ -74,7 +76,9 @@ class _TorchState:
     compiler_config: str
     native_libraries: list[str]
     custom_ops: list[bytes]
+    registrations: dict[str, bytes]  # of other ops, by the user's module that made them
     patches: list[Patch]
+    variables: dict[str, bytes]
     sources: dict[str, Any]
 
 # %% ../../nbs/isolation/03_transport.ipynb #b23dcad9
@@ -139,11 +143,21 @@ def _pack_state(job: Job, folder: Path, loans: ExitStack | None) -> set[str]:
             if is_user_function(custom_op_source(op)):
                 with suppress(Exception):  # the model may not use it, and if it does, the worker will miss it
                     definitions.append(dumps(OpDefinition(op), manifest))
-        patches = find_patches(manifest)
-    native = sorted(torch.ops.loaded_libraries)
-    state = _TorchState(
-        read_settings(), torch.get_rng_state(), _compiler_config(), native, definitions, patches, manifest.sources
-    )
+        registrations = {}
+        for name, register in find_registrations().items():
+            with suppress(Exception):  # likewise
+                registrations[name] = dumps(register, manifest)
+        state = _TorchState(
+            settings=read_settings(),
+            rng=torch.get_rng_state(),
+            compiler_config=_compiler_config(),
+            native_libraries=sorted(torch.ops.loaded_libraries),
+            custom_ops=definitions,
+            registrations=registrations,
+            patches=find_patches(manifest),
+            variables=find_variables(manifest),
+            sources=manifest.sources,
+        )
     (folder / "state").write_bytes(pickle.dumps(state))
     # Counting must be able to switch the compiler off before the model first uses it.
     return manifest.libraries | _op_libraries() | {"torch._dynamo"} & sys.modules.keys()
@@ -171,9 +185,13 @@ def read_surroundings(folder: Path) -> Surroundings:
     surroundings: Surroundings = pickle.loads((folder / "surroundings").read_bytes())
     return surroundings
 
+# %% ../../nbs/isolation/03_transport.ipynb #7dc7b9a4
+_op_owners: list[object] = []  # an op lasts only as long as its `Library`
+
 
 def _enter_state(state: _TorchState) -> None:
     apply_settings(state.settings)
+    apply_variables(state.variables)
     exec(state.compiler_config, {"torch": torch})
     linecache.cache.update(state.sources)
     for path in state.native_libraries:
@@ -181,6 +199,10 @@ def _enter_state(state: _TorchState) -> None:
             torch.ops.load_library(path)
     for definition in state.custom_ops:
         pickle.loads(definition)
+    for name, register in state.registrations.items():
+        if name == "__main__" or name not in sys.modules:  # importing it has registered them already
+            with suppress(Exception):  # if the model needs them, it will miss them
+                _op_owners.append(pickle.loads(register)())
 
 
 def unpack_job(folder: Path) -> Job:

@@ -77,7 +77,8 @@ class _Ear:
         elif isinstance(message, NoRoom):
             self.lacked_room = True
         elif isinstance(message, Failed) and (op := _missing_op(message)):
-            self.unsendable = Unsendable(f"it calls `{op}`, which was registered in this process only")
+            advice = "an op from `torch.library.custom_op` can be sent"
+            self.unsendable = Unsendable(f"it calls `{op}`, which was registered in this process only; {advice}")
         else:
             if isinstance(message, Working):
                 self.stage = message.stage or self.stage

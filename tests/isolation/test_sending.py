@@ -1,6 +1,7 @@
 """What pickle refuses is made afresh, left out or refused with its path. It never brings the model into the caller."""
 
 import contextvars
+import importlib
 import logging
 import os
 import queue
@@ -190,3 +191,105 @@ def test_isolate_false_is_the_way_out():
     assert bl.measure_speed(lambda: next(rows), (), isolate=False, **QUICK).status == "ok"
     with pytest.raises(bl.UnsupportedDeviceError, match="`rows` cannot be sent"):
         bl.measure_speed(lambda: next(rows), (), **QUICK)
+
+
+def onnx_file(path, width=4):
+    onnx = pytest.importorskip("onnx")
+    ends = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, width]) for name in "xy"]
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "negate", ends[:1], ends[1:])
+    onnx.save(onnx.helper.make_model(graph, ir_version=9, opset_imports=[onnx.helper.make_opsetid("", 18)]), path)
+    return path
+
+
+def negates(session):
+    return session.run(None, {"x": X.numpy()})[0].sum() == -4
+
+
+@pytest.fixture
+def onnxruntime(monkeypatch):
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+    return pytest.importorskip("onnxruntime")
+
+
+def test_an_onnx_runtime_session_is_loaded_again_with_its_options(tmp_path, onnxruntime):
+    def use(session):
+        options = session.get_session_options()
+        spins = options.get_session_config_entry("session.intra_op.allow_spinning")
+        return negates(session) and (options.intra_op_num_threads, spins) == (3, "0")
+
+    path, options = onnx_file(tmp_path / "model.onnx"), onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 3
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    for source in (path, path.read_bytes()):
+        assert_runs(Holds(onnxruntime.InferenceSession(source, options), use))
+
+
+def test_a_session_whose_file_may_hold_another_model_is_refused(tmp_path, onnxruntime):
+    path = onnx_file(tmp_path / "model.onnx")
+    first, second = onnxruntime.InferenceSession(path), onnxruntime.InferenceSession(path)
+    assert_refused(Holds(first, negates), "model.0.thing")
+    del second
+    onnx_file(path, width=8)
+    assert_refused(Holds(first, negates), "model.0.thing")
+    path.unlink()
+    assert_refused(Holds(first, negates), "model.0.thing")
+
+
+def test_an_openvino_model_needs_no_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENVINO_TELEMETRY_OPTOUT", "1")
+    openvino = pytest.importorskip("openvino")
+    properties = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+    compiled = openvino.Core().compile_model(onnx_file(tmp_path / "model.onnx"), "CPU", properties)
+    (tmp_path / "model.onnx").unlink()
+
+    def described(compiled):
+        return [str(compiled.get_property(name)) for name in (*properties, "NUM_STREAMS", "PERFORMANCE_HINT")]
+
+    expected = described(compiled)
+    assert_runs(Holds(compiled, lambda model: model([X.numpy()])[0].sum() == -4 and described(model) == expected))
+    assert_runs(Holds(compiled.create_infer_request(), lambda request: request.infer([X.numpy()])[0].sum() == -4))
+
+
+OPS = """
+import torch
+from torch.library import Library
+
+log = open(__file__ + ".log", "w")
+REPEATS = 1
+
+def squared(x):
+    return x @ x.T
+
+ops = Library("of_a_module", "DEF")
+ops.define("squared(Tensor x) -> Tensor")
+ops.impl("squared", squared, "CPU")
+torch.library.define("of_a_module::repeated", "(Tensor x) -> Tensor")
+
+@torch.library.impl("of_a_module::repeated", "cpu")
+def _(x):
+    return x.repeat(REPEATS, 1)
+"""
+
+
+def test_ops_from_a_library_are_registered_again_without_running_the_rest_of_their_module(tmp_path, monkeypatch):
+    (tmp_path / "own_ops.py").write_text(OPS)
+    os.utime(tmp_path / "own_ops.py", (0, 0))
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("own_ops")
+    try:
+        module.REPEATS = 3
+        with module.log:
+            module.log.write("kept")
+        ops = torch.ops.of_a_module
+        assert_runs(Holds(ops.squared, lambda squared: squared(ops.repeated(X)).shape == (3, 3)))
+        assert (tmp_path / "own_ops.py.log").read_text() == "kept"
+    finally:
+        del sys.modules["own_ops"]
+
+
+def test_an_op_that_cannot_be_registered_again_is_named():
+    library = torch.library.Library("only_here", "FRAGMENT")
+    library.define("negate(Tensor x) -> Tensor")
+    library.impl("negate", torch.neg, "CPU")
+    with pytest.raises(bl.UnsupportedDeviceError, match="`torch.ops.only_here.negate`.*`isolate=False`"):
+        bl.measure_speed(lambda x: torch.ops.only_here.negate(x), X, **QUICK)
