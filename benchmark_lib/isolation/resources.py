@@ -9,6 +9,7 @@ __all__ = ['reduce_proxy', 'reduce_resource']
 import io
 import logging
 import os
+import queue
 import shutil
 import stat
 import sys
@@ -127,6 +128,8 @@ def _reduce_threading(value: Any) -> Reduction | None:
         if vars(value)["_waiters"]:
             raise TypeError(_NEEDS_A_THREAD)
         return _Condition, (vars(value)["_lock"], id(value))
+    if type(value) is queue.SimpleQueue and value.empty():  # as a `Queue`, it notices a wait that cannot end
+        return _itself, (queue.Queue(),)
     if isinstance(value, threading.Thread) and value.is_alive():
         raise TypeError(_NEEDS_A_THREAD)
     if isinstance(value, ThreadPoolExecutor):

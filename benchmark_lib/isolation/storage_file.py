@@ -49,7 +49,7 @@ _LEAST_LENT_BYTES = 2**12  # a lent storage cannot be resized, which observers d
 
 
 def _pieces_of(storage: UntypedStorage) -> tuple[torch.Tensor, ...]:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).split(_PIECE_BYTES)
+    return tuple(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).split(_PIECE_BYTES))
 
 
 def _write(storage: UntypedStorage, file: IO[bytes]) -> None:

@@ -143,8 +143,9 @@ class _LateImports:
         self.waiting = waiting
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if (pickled := self.waiting.pop(name, None)) is None:
+        if name not in self.waiting:
             return None
+        pickled = self.waiting.pop(name)  # or the search below would come back here
         try:
             spec = importlib.util.find_spec(name)
         finally:

@@ -72,6 +72,7 @@ REMADE = {
     "condition": (threading.Condition, lambda condition: condition.acquire() and not condition.wait(0.001)),
     "semaphore": (threading.Semaphore, lambda semaphore: semaphore.acquire() and not semaphore.release()),
     "queue": (queue.Queue, lambda items: items.put(3) or items.get() == 3),
+    "simple queue": (queue.SimpleQueue, lambda items: items.put(3) or items.get() == 3),
     "thread pool": (used_pool, lambda pool: pool.submit(abs, -3).result() == pool._max_workers),
     "thread-local": (lambda: holding(threading.local(), scale=3), lambda local: local.scale == 3),
     "logger": (lambda: logging.Logger("own", logging.DEBUG), lambda logger: logger.isEnabledFor(logging.DEBUG)),

@@ -19,7 +19,7 @@ _borrowed: list[UntypedStorage] = []  # never freed, or the handle would be rele
 def share(storage: UntypedStorage) -> Handle:
     "A handle on `storage`, which must be kept alive until that is released. Raises where it cannot be shared."
     # Sharing changes how a storage is freed, for good. So we share another, which points at the same bytes.
-    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+    alias: Any = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
     handle: Handle = alias._share_cuda_()
     return handle
 
@@ -34,4 +34,4 @@ def borrow(handle: Handle) -> UntypedStorage:
 def release(handle: Handle) -> None:
     "Tell torch that the borrower is done."
     counter_file, counter_offset = handle[4:6]
-    UntypedStorage._release_ipc_counter_cuda(counter_file, counter_offset)  # type: ignore[attr-defined]
+    UntypedStorage._release_ipc_counter_cuda(counter_file, counter_offset)
