@@ -88,7 +88,7 @@ _ALL_SIZES = ("num_params", "trainable_params", "weight_bytes", "disk_bytes")
 
 def unregistered_parameters(model: object) -> list[Tensor]:
     "The parameters that the model holds outside its submodules, as in a hook or a plain list."
-    registered = [tensor for module in root_modules(model) for tensor in module.parameters()]
+    registered: list[Tensor] = [tensor for module in root_modules(model) for tensor in module.parameters()]
     registered += [value for value in reachable(model, into_modules=False) if isinstance(value, Tensor)]
     known = {data_key(tensor) for tensor in registered if not nn.parameter.is_lazy(tensor)}
     held = [t for t in reachable_tensors(model) if isinstance(t, nn.Parameter) and not nn.parameter.is_lazy(t)]

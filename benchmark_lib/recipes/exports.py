@@ -98,7 +98,8 @@ class Aot(_Export):
                 package = functools.cache(lambda: torch._inductor.aoti_load_package(path))  # once a process
                 package()
             sizes = {{node.name: node.meta["val"].shape for node in program.graph.find_nodes(op="placeholder")}}
-            sizes = [[n if type(n) is int else None for n in sizes[name]] for name in program.graph_signature.user_inputs]
+            sizes = [sizes[name] for name in program.graph_signature.user_inputs]
+            sizes = [[n if type(n) is int else None for n in shape] for shape in sizes]
             {start}
                 inputs = dict({", ".join(f"{name}={name}.contiguous()" for name in names)})
                 for x, shape in zip(inputs.values(), sizes):
