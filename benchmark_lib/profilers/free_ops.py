@@ -49,6 +49,7 @@ _FREE_ELSEWHERE = re.compile(
 )
 
 
+@cache
 def op_name(op: Any) -> str:
     "An op's name without its overload, such as `aten::add`."
     return f"{op.namespace}::{op.name().rpartition('::')[2].partition('.')[0]}"

@@ -58,6 +58,9 @@ SETTINGS = {
     "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8},
     "longt5": {"local_radius": 3},
     "deit": {"architectures": ["DeiTForImageClassification"]},
+    # Their random masks make a count take many draws. WavLM and data2vec keep theirs.
+    "wav2vec2": {"apply_spec_augment": False},
+    "hubert": {"apply_spec_augment": False},
     "led": {"attention_window": 4},
     "longformer": {"attention_window": 4},
     "big_bird": {"attention_type": "original_full"},

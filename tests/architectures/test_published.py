@@ -5,16 +5,18 @@ import random
 
 import pytest
 from plain_torch import check_meta, checks_for
-from published import BUILDERS
+from published import BUILDERS, decoder, from_timm, from_torchvision
 
 SEED = int(os.environ.get("ARCHITECTURE_SEED", "0"))
 
 
-def drawn_from(library):
-    return random.Random(SEED).choice([name for name in BUILDERS if name.startswith(f"{library}/")])
+GROUPS = [
+    [name for name, builder in BUILDERS.items() if builder.func is family]
+    for family in (decoder, from_timm, from_torchvision)  # a decoder is sure to have a step of each kind
+]
 
 
-@pytest.mark.parametrize("name", map(drawn_from, ["transformers", "timm", "torchvision"]))
+@pytest.mark.parametrize("name", [random.Random(SEED).choice(group) for group in GROUPS])
 def test_a_drawn_architecture_is_measured_as_plain_torch_runs_it(name):
     pytest.importorskip(name.partition("/")[0])
     for check in checks_for(name).values():
