@@ -66,6 +66,7 @@ class Witness(OpWatcher):
     def __init__(self, step: Step, sample: Inputs) -> None:
         super().__init__()
         self.place = step.work.place
+        self.is_eager = step.work.forward is None
         self.sample = sample
         self.crossings = Crossings(step.work.held(), (sample.args, sample.kwargs))
         self.origins = Origins(reachable_tensors((step.work.held(), sample.args, sample.kwargs)))
@@ -108,7 +109,9 @@ class Witness(OpWatcher):
         self.origins.finish(outputs)
         crossed = self.crossings.found_work(output, has_macs="" in self.times_s)
         ignored_torch = not self.ops and not outputs
-        is_handed_over = self.origins.found_stranger and not crossed and threading.active_count() > 1
+        # A tensor that no op made is a backend's own, or else may be the work of a thread that lives on.
+        is_unexplained = self.origins.found_stranger and self.is_eager and not crossed
+        is_handed_over = is_unexplained and threading.active_count() > 1
         uses_other_threads = self.threads.were_used or is_handed_over
         return Coverage(
             works_outside_torch=crossed or ignored_torch or uses_other_threads,

@@ -198,6 +198,8 @@ class Layers(Metric):
             calls, latency_ms = _time_layers(step, _Marker(step.model, census.called_directly))
         threads = 1 if step.work.place.is_accelerator else torch.get_num_threads()
         notes = [*census.counted.record.notes, *load.doubts(threads)]
+        if census.counted.draw.tosses_coins:
+            notes.append("The model's path may vary at random. The calls and MACs are those of one seeded draw.")
         times_ms: Any = Counter()
         for marks in calls:
             times_ms.update({name: own_ms / len(calls) for name, own_ms in own_times_ms(marks).items()})

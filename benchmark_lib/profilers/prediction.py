@@ -8,20 +8,23 @@ __all__ = ['predict_memory']
 # %% ../../nbs/profilers/17_prediction.ipynb #3bdd3fb7
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from ..backends.base import Eager
 from ..base.errors import UnsupportedDeviceError
 from ..base.units import MIB
 from ..model.private.names import fused_attention
 from ..model.probe import attributes_replaced
+from ..model.reach import named_modules
 from ..model.storages import stored_bytes
 from .chance import DRAWS, Draw
 from .formulas import Args
@@ -47,6 +50,35 @@ def _attention(
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.empty(mask.shape, dtype=query.dtype, device="meta")
     return fused_attention(query, key, value, mask)
+
+
+class _FusedAttention(TorchFunctionMode):
+    "Sees the function however it was imported, but not inside another of torch's functions, which looks it up by name."
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.plain = F.scaled_dot_product_attention
+        self.fused = partial(_attention, self.plain)
+
+    @contextmanager
+    def fusing(self) -> Iterator[None]:
+        with self, attributes_replaced(F, scaled_dot_product_attention=self.fused):
+            yield
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        chosen = self.fused if function is self.plain else function
+        return chosen(*args, **(kwargs or {}))
+
+# %% ../../nbs/profilers/17_prediction.ipynb #c19650dd
+def _scores_bytes(module: object, query: Tensor, key: Tensor) -> int:
+    if not isinstance(module, nn.MultiheadAttention) or module.training or torch.is_grad_enabled():
+        return 0
+    is_usual = module.batch_first and module.in_proj_bias is not None and module.num_heads % 2 == 0
+    if not (is_usual and query.shape == key.shape and torch.backends.mha.get_fastpath_enabled()):
+        return 0
+    return query.nbytes // query.size(-1) * key.size(-2)
 
 # %% ../../nbs/profilers/17_prediction.ipynb #71e21359
 _SMALL_IMAGE = 20_480  # elements, up to which torch unfolds a single image instead
@@ -84,9 +116,14 @@ class _Predictor(Lifetimes):
     def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.workspaces = list[int]()
+        self.modules = named_modules(step.model)
 
     def after_op(self, name: str, args: Args, output: object) -> None:
-        self.workspaces.append(_workspace_bytes(name, args, output))
+        if name == "aten::_scaled_dot_product_flash_attention_for_cpu":
+            module = self.modules.get(self.places[-1][1])
+            self.workspaces.append(_scores_bytes(module, args[0], args[1]))
+        else:
+            self.workspaces.append(_workspace_bytes(name, args, output))
 
 # %% ../../nbs/profilers/17_prediction.ipynb #f60789f1
 _PREDICTED = (
@@ -102,8 +139,7 @@ def _predict_draw(step: Step, draw: Draw) -> tuple[Counter[Owner], float]:
     predictor = _Predictor(step)
     call = step.work.bind(values.with_values(step.sample))
     resident = resident_bytes(step)
-    attention = partial(_attention, F.scaled_dot_product_attention)
-    with values.following(), draw.drawing(), attributes_replaced(F, scaled_dot_product_attention=attention):
+    with values.following(), draw.drawing(), _FusedAttention().fusing():
         predictor.follow(call)
     return resident, float(np.max(predictor.by_kind().sum(axis=1) + (predictor.workspaces or [0])))
 
