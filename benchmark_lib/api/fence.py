@@ -73,6 +73,9 @@ class Places:
         return environ | {name: str(self.copy.parent / "caches" / name) for name in _BUILD_CACHES}
 
 # %% ../../nbs/api/33_fence.ipynb #d24d10bf
+_NOT_FILES = (Path("/dev"), Path("/proc"), Path("/sys"))
+
+
 @dataclass
 class _Fence:
     places: Places
@@ -86,10 +89,12 @@ class _Fence:
             return self._on_command(access.target)
         path = Path(os.path.realpath(access.target))
         if path.is_relative_to(self.places.copy):
-            self._in_copy(access, path)
-        elif self.places.is_in_repository(path) or any(map(path.is_relative_to, self.places.read_only)):
+            return self._in_copy(access, path)
+        if access.kind == "ask":
+            self._log("asked for", path)
+        if self.places.is_in_repository(path) or any(map(path.is_relative_to, self.places.read_only)):
             self._in_original(access, path)
-        elif not any(map(path.is_relative_to, (self.temporary, self.places.copy.parent, "/dev", "/proc", "/sys"))):
+        elif not any(map(path.is_relative_to, (self.temporary, self.places.copy.parent, *_NOT_FILES))):
             self._outside(access, path)
 
     def _log(self, verb: str, path: Path) -> None:

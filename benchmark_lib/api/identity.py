@@ -33,7 +33,7 @@ from ..model.feeding import bits_of, is_plain
 from ..model.inputs import describe_tensor
 from ..model.private.names import every_child, forward_hooks
 from ..model.private.reducers import dynamo_context, reduce_compiled
-from ..model.private.torchscript import graph_outline, is_script
+from ..model.private.torchscript import SCRIPT_OBJECT, graph_outline, is_script
 from ..model.reach import attributes_of, captured
 from ..model.storages import stored_bytes
 from ..model.weights import is_packed, unpack
@@ -189,8 +189,7 @@ def _module_parts(module: Any) -> object:
     held = {
         name: value.tolist() if type(value) is Tensor and is_plain(value) and value.numel() <= _FEW else value
         for name, value in attributes_of(module).items()
-        if name != "training"
-        and (isinstance(value, Tensor | torch.ScriptObject) or not is_graph)  # its code says the rest
+        if name != "training" and (isinstance(value, (Tensor, SCRIPT_OBJECT)) or not is_graph)  # its code says the rest
     }
     children = [pair for pair in every_child(module) if pair[0] != "_guards_fn"]
     return [

@@ -6,6 +6,7 @@
 __all__ = ['Build', 'INPUTS_READ', 'name_of', 'Plan']
 
 # %% ../../nbs/api/13_plan.ipynb #00abd9df
+import json
 import os
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -74,7 +75,7 @@ class Plan:
     metrics: Sequence[Metric]
     devices: Sequence[Device]
     options: Options
-    store_folder: str | None = None  # with one, each result's setup has what the point read, under `INPUTS_READ`
+    store_folder: str | None = None  # with one, each result's setup has its inputs as JSON, under `INPUTS_READ`
 
     def measure(
         self,
@@ -94,7 +95,7 @@ class Plan:
                 subjects = partial(_recorded, subjects, recorder)
             outcome = run_on_devices(subjects, tasks, self.devices, self.options, progress, name, excluded)
             if self.store_folder:
-                outcome.setup[INPUTS_READ] = recorder.inputs(self.store_folder)
+                outcome.setup[INPUTS_READ] = json.dumps(recorder.inputs(self.store_folder))
         return outcome.to_result(name, self.metrics, self.devices)
 
     def states(self, names: Collection[str]) -> dict[str, str]:

@@ -29,6 +29,7 @@ _NATIVE_SOURCE = re.compile(
     re.IGNORECASE,
 )
 _MAKES_NOTHING = re.compile(r"\.(md|rst)$|(^|/)(\.git|\.dockerignore|README|tests?/|test_|docs?/)")
+_GRAPHS = (".onnx", ".pt2")  # these run in place of their source, even where that is imported too
 _LONGEST_SCRIPT_BYTES = 2**20
 _MOST_OF_A_KIND = 50  # files with one suffix in one folder; more than that are a data set
 
@@ -51,7 +52,7 @@ def _mentions(text: str, word: str) -> bool:
 
 def _is_named_after(product: str, source: str) -> bool:
     "As schema_pb2.py is after schema.proto. A script and its weights often share a name, and that says nothing."
-    if source.endswith(".py") and not product.endswith((".py", ".onnx", ".pt2")):
+    if source.endswith(".py") and not product.endswith((".py", *_GRAPHS)):
         return False
     return _stem(source) != "" and f"{_stem(product)}_".startswith(f"{_stem(source)}_")
 
@@ -118,13 +119,13 @@ def _stale_copies(side: Workspace, unread: set[str]) -> Iterator[tuple[Path, str
 
 
 def _stale_products(
-    side: Workspace, borrowed: list[Path], read: set[str], unread: set[str]
+    side: Workspace, borrowed: list[Path], read: set[str], changed: set[str], unread: set[str]
 ) -> Iterator[tuple[Path, str]]:
     kinds = defaultdict[tuple[Path, str], list[Path]](list)
     for path in borrowed:
         if path.name != "_version.py":  # which every build writes, and which holds no code
             kinds[path.parent, path.suffix].append(path)
-    if not (kinds and unread):
+    if not kinds:
         return
     scripts = {name: _text(side.places.copy / name) for name in side.tracked - read if not _MAKES_NOTHING.search(name)}
     for name in scripts:
@@ -132,7 +133,7 @@ def _stale_products(
             mark_unread(side.places.copy / name)  # it was we who read it
     for paths in kinds.values():
         for path in paths[:_MOST_OF_A_KIND]:
-            if source := _source_of(path, unread, scripts):
+            if source := _source_of(path, changed if path.suffix in _GRAPHS else unread, scripts):
                 yield path, source
 
 
@@ -140,7 +141,7 @@ def _shown(path: Path, side: Workspace) -> str:
     return str(path.relative_to(side.places.copy) if path.is_relative_to(side.places.copy) else path)
 
 # %% ../../nbs/api/36_stand_ins.ipynb #73b2960e
-_CACHE_ADVICE = "Keep it in the repository or in `tempfile.gettempdir()`, where each revision has its own."
+_CACHE_ADVICE = "Keep it under a relative path or in `tempfile.gettempdir()`, where each revision has its own."
 
 
 def _is_in_a_cache(path: Path) -> bool:
@@ -148,6 +149,20 @@ def _is_in_a_cache(path: Path) -> bool:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).resolve()
     downloads = (cache / "huggingface", cache / "torch/hub")
     return path.is_relative_to(cache) and not any(map(path.is_relative_to, downloads))
+
+
+def _shared_caches(side: Workspace) -> list[Path]:
+    "Files outside the copy cannot be taken away for a try, so a cache is known by its place, or by being optional."
+    places = side.places
+    asked_for = side.logged("asked for")
+    outside = side.logged("read outside")
+    borrowed = side.logged("read") & {places.root / name for name in side.borrowed}
+    return [
+        path
+        for path in sorted((outside | borrowed) - side.logged("created"))
+        if (path in asked_for or _is_in_a_cache(path))
+        and not (any(map(path.is_relative_to, places.read_only)) or is_library_file(str(path)))
+    ]
 
 
 def refuse_shared_files(sides: Sequence[Workspace]) -> None:
@@ -174,7 +189,7 @@ def refuse_stand_ins(sides: Sequence[Workspace], changed: set[str]) -> None:
         for path, source in itertools.chain(
             _stale_binaries(side, borrowed, changed),
             _stale_copies(side, unread),
-            _stale_products(side, borrowed, read, unread),
+            _stale_products(side, borrowed, read, changed, unread),
         ):
             product = _shown(path, side)
             raise ValueError(
@@ -182,8 +197,8 @@ def refuse_stand_ins(sides: Sequence[Workspace], changed: set[str]) -> None:
                 "itself, so the change would not be measured. Pass `prepare=` (`--prepare`) a command that makes it "
                 f"in the repository, such as 'python setup.py build_ext --inplace'. {READ_ONLY_ADVICE.format(product)}"
             )
-        for path in filter(_is_in_a_cache, side.logged("read outside") - side.logged("created")):
+        for path in _shared_caches(side):
             raise ValueError(
-                f"Both revisions would read the cache {path}, whichever of them wrote it. {_CACHE_ADVICE} "
+                f"{path} seems to be a cache, and both revisions would read it, whatever wrote it. {_CACHE_ADVICE} "
                 f"{READ_ONLY_ADVICE.format(str(path))}"
             )

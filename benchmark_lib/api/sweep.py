@@ -8,6 +8,7 @@ __all__ = ['Exclude', 'options_for', 'run_sweep', 'sweep']
 # %% ../../nbs/api/15_sweep.ipynb #5c243417
 import inspect
 import itertools
+import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -149,7 +150,7 @@ def run_sweep(plan: Plan, grid: Grid, path: FilePath | None, client: Any, exclud
             for index, point in missing.items()
         )
         for index, result in cluster.measure(missing, progress) if cluster else here:
-            inputs = result.setup.pop(INPUTS_READ, {})
+            inputs = json.loads(result.setup.pop(INPUTS_READ, "{}"))
             if not policy.isolate:  # this process may remember what an earlier point read
                 read_here |= inputs
             done[index] = replace(result, point=points[index])

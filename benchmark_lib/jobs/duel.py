@@ -123,7 +123,7 @@ class Duel(Task):
             self._take_turns(runner, baton, order)
             watch.load.excuse(baton.partner_cpu_s - began_cpu_s)
             speed = speed_record(watch, runner.samples_s, is_whole=False)
-        speed = replace(speed, notes=(*sessions[0].subject.doubts(step), *speed.notes))
+        speed = sessions[0].subject.qualified(step, speed)
         return DuelRecord(speed=speed, rounds_s=tuple(runner.rounds_s), samples=len(step.feeds))
 
     def _take_turns(self, runner: Runner, baton: _Baton, order: int) -> None:

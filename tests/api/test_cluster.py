@@ -15,6 +15,7 @@ from benchmark_lib.api import cluster
 from benchmark_lib.api.cluster import Cluster
 from benchmark_lib.api.plan import Plan
 from benchmark_lib.devices.device import Device
+from benchmark_lib.devices.environment import describe_machine
 from benchmark_lib.options import Options
 from benchmark_lib.profilers.catalog import parse_metrics
 
@@ -53,7 +54,11 @@ def test_points_take_turns_on_a_host_and_a_crash_spares_the_dask_worker(client, 
     found, warned = with_warnings(bl.sweep, build, {"width": range(1, 8)}, **options)
     frame = found.to_dataframe()
     assert frame["speed_cpu_status"].tolist() == ["ok", "ok", "crashed", "ok", "ok", "ok", "ok"] and len(warned) == 1
-    assert frame["size_num_params"].tolist() == [2, 3, 0, 5, 6, 7, 8] and set(frame["host"]) == {platform.node()}
+    assert frame["size_num_params"].tolist() == [2, 3, 0, 5, 6, 7, 8] and set(frame["host"]) == {
+        describe_machine()["host"]
+    }
+    assert f'"{platform.node()}"' not in (tmp_path / "store.jsonl").read_text()
+    assert str(tmp_path) not in (tmp_path / "store.jsonl").read_text()
     assert client.run(os.getpid) == pids and found.results[0].environment["threads"] == torch.get_num_threads()
     again, _ = with_warnings(bl.sweep, build, {"width": range(1, 8)}, **options)
     assert again.to_dataframe().equals(frame)

@@ -331,16 +331,17 @@ def test_each_side_makes_its_own_cache_and_shares_the_weights(folder, tested, wi
     assert ("made its own cache" in widths.found.notes[-1]) == (folder == "'cache'")
 
 
-def test_a_cache_outside_the_repository_is_refused_every_time(widths, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "caches"))
-    commit({"bench.py": sized(CACHING.format(folder=repr(str(tmp_path / "caches")), tested="cache"))})
+@pytest.mark.parametrize(("xdg_cache", "tested"), [("caches", "cache.parent"), ("elsewhere", "cache")])
+def test_a_cache_outside_the_repository_is_refused_every_time(xdg_cache, tested, widths, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / xdg_cache))
+    commit({"bench.py": sized(CACHING.format(folder=repr(str(tmp_path / "caches")), tested=tested))})
     commit({"config.py": "WIDTH = 2", "weights.txt": "0"})
     write({"config.py": "WIDTH = 30"})
     with pytest.raises(ValueError, match="width was written by main .* and read by the working tree"):
         widths()
     assert not (tmp_path / "caches/width").exists()
     write({tmp_path / "caches/width": "2"})
-    with pytest.raises(ValueError, match="would read the cache"):
+    with pytest.raises(ValueError, match="seems to be a cache"):
         widths()
 
 

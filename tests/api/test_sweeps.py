@@ -202,6 +202,7 @@ def test_batch_sizes_resize_a_nested_sample_and_stop_after_running_out_of_memory
     images = torch.ones(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
     sample = ({"images": images, "ids": torch.arange(2)}, torch.ones(5))
     options = {"workload": bl.Training(target=torch.arange(2)), "store": tmp_path / "store.jsonl", **FEW}
+    options["steps"] = 300  # enough for a p99
     found, _ = with_warnings(bl.sweep_batch_sizes, Limited(), sample, [1, 5, 16, 32, 3], **options)
     speeds = [result.speed["cpu"] for result in found.results]
     assert [speed.batch_size for speed in speeds if speed.status == "ok"] == [1, 5, 3]

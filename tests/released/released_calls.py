@@ -64,7 +64,8 @@ def interface():
 
     guards = ("is_quantized", "device_supported", "ensure_device_supported", "available_devices")
     public = {name: getattr(bl, name) for name in bl.__all__} | {f"core.{name}": getattr(core, name) for name in guards}
-    found = {name: parameters(value) for name, value in public.items() if name != "BenchmarkWarning"}
+    without_signature = ("BenchmarkWarning", "InconclusiveError")
+    found = {name: parameters(value) for name, value in public.items() if name not in without_signature}
     for cls in (bl.BenchmarkResult, bl.Comparison, bl.Sweep, bl.LayerProfile):
         for name in (name for name in dir(cls) if not name.startswith("_")):
             member = getattr(cls, name)
