@@ -80,11 +80,14 @@ _NOT_FILES = (Path("/dev"), Path("/proc"), Path("/sys"))
 class _Fence:
     places: Places
     temporary: Path  # this job's own
+    heard: set[tuple[Access, str]] = field(default_factory=set)
     logged: set[tuple[str, Path]] = field(default_factory=set)
 
     def __call__(self, access: Access) -> None:
-        if "\0" in access.target:
+        repeat = (access, os.getcwd())
+        if repeat in self.heard or "\0" in access.target:
             return
+        self.heard.add(repeat)  # so that a model which opens a file in each call is not slowed
         if access.kind == "run":
             return self._on_command(access.target)
         path = Path(os.path.realpath(access.target))
