@@ -25,11 +25,13 @@ from ..jobs.tasks import Answer, Measure, OnSubject, Ready, Task
 from ..jobs.trial import DROPPED, IfAhead, Screen
 from ..model.outputs import Outputs, agreement_of
 from ..profilers.catalog import parse_metrics
+from ..profilers.memory import Memory
 from ..profilers.speed import Speed
 from ..profilers.step import Metric
 from ..recipes.recipe import Blend, Case, Scripted
 from ..records.judgements import Agreement, ScoreRecord, Speedup
 from ..records.metrics import SpeedRecord
+from ..records.record import Record
 from ..results.comparison import Comparison
 from ..results.result import BenchmarkResult
 from ..runner import Outcome, key_of, report_failures, run_on_devices
@@ -40,6 +42,10 @@ def _pair(original: Subject, converting: str, changes: dict[str, Any]) -> list[S
         warnings.simplefilter("ignore")  # a library's advice on its own interface, of no use to the user
         model = run_snippet(converting, original.model)
     return [original, replace(original, model=model, options=original.options.updated(**changes))]
+
+
+def _second_alone(pair: Callable[[], list[Subject]]) -> list[Subject]:
+    return pair()[1:]
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ class Trials:
     metrics: Sequence[Metric]  # other than speed
     score: Callable[[Any], Any] | None
     progress: Progress
+    needs_own_process: bool = False  # for `process_mib`, which a race cannot give
     done: dict[str, Trial] = field(default_factory=dict)
     outputs: Outputs = Outputs()  # the original's
 
@@ -122,6 +129,10 @@ class Trials:
         original = replace(self.subject, options=self.subject.options.updated(max_time=race_s))
         return partial(_pair, original, converting, changes | {"steps": calls} if calls else changes)
 
+    def _memory_alone(self, blend: Blend, timeout_s: float | None) -> Record:
+        subjects = partial(_second_alone, self._job(blend, self.race_s(is_final=False), None))
+        return self.run(subjects, [Measure(Memory())], blend.name, timeout_s).records["memory", self.case.place.name]
+
     def try_blend(
         self,
         blend: Blend,
@@ -147,6 +158,8 @@ class Trials:
         found: dict[str, Any] = {name: record for (name, _), record in outcome.records.items()}
         race, lost = found["race"], next((r for r in (found[ready.name], found["race"]) if r.status != "ok"), None)
         found = {task.task.name: found[task.name] for task in later}
+        if self.needs_own_process and found["memory"].status == "ok":
+            found["memory"] = self._memory_alone(blend, timeout_s)
         if lost:
             outcome.fail(
                 [Measure(Speed())],

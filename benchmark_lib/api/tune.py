@@ -111,7 +111,9 @@ def tune(
         Case(model, subject.samples, place, subject.options.setup),
     )
     with Progress(subject.options.policy.progress, limit_s=max_time) as progress:
-        (trials := Trials(subject, case, measured, score, progress)).try_original()
+        needs_own_process = any(key.endswith("_process_mib") for key in [wishes.by, *wishes.limits])
+        trials = Trials(subject, case, measured, score, progress, needs_own_process)
+        trials.try_original()
         progress.update("diagnosing")
         trials.case = replace(case, diagnosis=_diagnosis(trials.subject, place))
         (search := Search(trials, wishes, deadline_s)).explore(RECIPES)

@@ -220,6 +220,21 @@ def test_tune_leaves_the_sensitive_layer_in_float_and_survives_a_crash(monkeypat
     assert (decision.apply(model)(x).argmax(1) == labels).float().mean() > 0.95 and type(layers[2]) is nn.Linear
 
 
+class Ballast(Recipe):
+    name, settles = "ballast", ("layout",)
+
+    def lines(self, case):
+        return "model.ballast = torch.ones(2**25)"
+
+
+def test_a_limit_on_the_process_is_judged_in_a_worker_of_the_candidates_own(monkeypatch):
+    monkeypatch.setattr("benchmark_lib.api.tune.RECIPES", [Ballast()])
+    monkeypatch.setattr("benchmark_lib.api.trials.Trials.race_s", lambda *_, **__: 0.05)
+    decision = bl.tune(nn.Linear(4, 4), torch.ones(1, 4), by="memory_cpu_process_mib", threads=1)
+    original, heavy = (result.memory["cpu"].process_mib for result in decision.comparison.results.values())
+    assert heavy - original == pytest.approx(128, abs=48) and decision.name == "original"
+
+
 def test_a_search_ends_in_time_and_says_what_it_did_not_reach(monkeypatch):
     monkeypatch.setattr("benchmark_lib.api.tune.RECIPES", [Hanging(), *RECIPES[-2:]])
     monkeypatch.setattr("benchmark_lib.api.search.Search._room_s", lambda self: 2)
