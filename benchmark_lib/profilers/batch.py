@@ -29,7 +29,7 @@ from benchmark_lib.model.inputs import (
     tensors_in,
 )
 from ..model.model_file import ModelFile
-from ..model.outputs import outputs_of
+from ..model.outputs import elements_of, outputs_of
 from ..model.reach import root_modules
 from .formulas import formula_for
 from .free_ops import op_name
@@ -79,7 +79,7 @@ class _LastProduct(OpWatcher):
 
 
 def _arrays(output: object) -> Answer:
-    return {path: array for path, array in outputs_of(output).arrays.items() if array.ndim}
+    return {path: elements_of(kept) for path, kept in outputs_of(output).arrays.items() if kept.shape}
 
 
 def _answer(step: Step, sample: Inputs) -> Answer:
