@@ -34,7 +34,7 @@ def slow_model() -> None:
             log.write_text(log.read_text() + "x")
             return sum((x @ x).sum() for _ in range(12))
 
-        speed = bl.benchmark(model, torch.randn(2048, 2048), devices="cpu").speed["cpu"]
+        speed = bl.benchmark(model, torch.randn(2048, 2048), devices="cpu", batch_size=1).speed["cpu"]
         untimed = len(log.read_text()) - speed.calls
     row(
         f"Untimed calls of a {speed.p50_ms / 1e3:.1f} s model, for all five metrics", untimed, target("3", untimed <= 3)

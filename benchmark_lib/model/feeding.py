@@ -146,9 +146,10 @@ def _parts(value: Any, seen: dict[int, Any]) -> Iterable[Any]:
 
 
 def _is_opaque(value: Any) -> bool:
-    containers = list | tuple | dict | set | deque | bytearray | io.IOBase
-    generators = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-    return not (isinstance(value, Tensor | np.ndarray | containers | generators) or callable(value) or _is_data(value))
+    if isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+        return False
+    is_known = isinstance(value, Tensor | np.ndarray | list | tuple | dict | set | deque | bytearray | io.IOBase)
+    return not (is_known or callable(value) or _is_data(value))
 
 
 def _picture(value: Any) -> object:

@@ -64,7 +64,7 @@ class ResultData:
 
     def as_dict(self) -> dict[str, Any]:
         "Every figure and status under a flat key, such as `speed_cpu_p50_ms`."
-        flat = {}
+        flat: dict[str, Any] = {}
         for metric, device, record in self.records():
             values = {**record.figures(), "status": record.status, **record._labels()}
             if record.lower_bounds:

@@ -210,11 +210,12 @@ def test_the_default_budget_grows_with_the_cost_and_a_given_one_does_not(monkeyp
 def test_a_long_call_is_made_only_three_times_untimed(tmp_path):
     def slow(x):
         with open(tmp_path / "calls", "a") as file:
-            file.write("x")
-        time.sleep(0.55)
+            file.write(str(len(x)))
+        time.sleep(0.55 * (len(x) == len(X)))
         return x @ x.T
 
     result = bl.benchmark(slow, X, devices="cpu", max_time=0.1)
-    assert len((tmp_path / "calls").read_text()) == 3 + result.speed["cpu"].calls
+    # The batch is found by three more calls, on two of its examples.
+    assert (tmp_path / "calls").read_text() == "4" * (3 + result.speed["cpu"].calls) + "222"
     assert result.compute.macs == 256 and result.memory["cpu"].activations_mib * 2**20 == 64
     assert result.energy["cpu"].status == "ok"
