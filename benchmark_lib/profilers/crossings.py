@@ -67,6 +67,9 @@ def _python_floats(nest: object) -> Array:
     return np.array([value for value in found if isinstance(value, float | np.floating)], float)
 
 # %% ../../nbs/profilers/22_crossings.ipynb #567ca2d6
+_MOST_DECIMALS = 6  # to which a list of results may be rounded
+
+
 class Crossings(TorchFunctionMode):
     "The data that leaves torch during a call, and the data that arrives."
 
@@ -119,6 +122,7 @@ class Crossings(TorchFunctionMode):
 
     def _came_from_elsewhere(self, received: list[Array]) -> bool:
         sources = [*self.held, *self.listed, np.array(self.scalars), *(array for array, _ in self.handed)]
+        sources += [np.round(array, decimals) for array in self.listed for decimals in range(1, _MOST_DECIMALS + 1)]
         return any(
             array.size > 1 and (_is_float(array) or bool(self.handed)) and not is_among(array, sources)
             for array in received

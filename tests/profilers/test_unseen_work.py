@@ -59,6 +59,7 @@ ORDINARY = {
     "array": lambda x: BODY(x).numpy(),
     "stacked arrays": lambda x: np.asarray([row.numpy() for row in BODY(x)], np.float64),
     "list": lambda x: BODY(x).softmax(-1).tolist(),
+    "rounded list": lambda x: [round(score, 3) for score in BODY(x)[0].tolist()],
     "list of an array": lambda x: BODY(x).numpy().tolist(),
     "items": lambda x: [{"label": row.argmax().item(), "score": row.max().item()} for row in BODY(x)],
     "lengths": lambda x: BODY(x).split(torch.tensor([1, 3]).tolist())[1] * torch.tensor([0.5] * 32),
