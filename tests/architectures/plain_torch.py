@@ -80,6 +80,13 @@ def oracle_macs(call):
     return counter.get_total_flops() // 2
 
 
+def parameters_of(model):
+    """A weight that is computed from others, as under weight normalisation, counts in place of them."""
+    stored = [parameter for key, parameter in model.named_parameters() if ".parametrizations." not in key]
+    computed = [getattr(module, key) for module in model.modules() for key in getattr(module, "parametrizations", ())]
+    return sum(weight.numel() for weight in stored + computed)
+
+
 def assert_same_state(model, before):
     assert [module.training for module in model.modules()] == [module.training for module in before.modules()]
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -92,7 +99,7 @@ def assert_as_in_plain_torch(built, sample, workload, call):
     metrics = ["size", "compute", "speed", "memory", Output()]
     result = benchmark(built.model, sample, workload=workload, metrics=metrics, **BRIEFLY)
     assert [record.status for *_, record in result.records()] == ["ok"] * len(metrics)
-    assert result.size.num_params == sum(parameter.numel() for parameter in before.parameters()), "parameters"
+    assert result.size.num_params == parameters_of(before), "parameters"
     assert result.speed["cpu"].batch_size == BATCH, f"batch size {result.speed['cpu'].batch_size}"
     assert not result.compute.uncounted, result.compute.uncounted
     assert not result.memory["cpu"].lower_bounds, result.memory["cpu"].notes

@@ -61,6 +61,7 @@ SETTINGS = {
     # Their random masks make a count take many draws. WavLM and data2vec keep theirs.
     "wav2vec2": {"apply_spec_augment": False},
     "hubert": {"apply_spec_augment": False},
+    "t5": {"decoder_start_token_id": 0},
     "led": {"attention_window": 4},
     "longformer": {"attention_window": 4},
     "big_bird": {"attention_type": "original_full"},

@@ -100,7 +100,7 @@ def test_products_that_are_added_up_in_another_way_give_a_lower_bound(model):
 def test_work_outside_torch_is_not_free(back):
     weights = np.ones((1024, 1024), np.float32)
     result = bl.benchmark(lambda x: back(x.numpy() @ weights), torch.ones(256, 1024), metrics=("compute", "memory"))
-    assert all("outside torch" in " ".join(record.notes) for record in (result.compute, result.memory["cpu"]))
+    assert "peak_mib" in result.memory["cpu"].lower_bounds
     assert result.compute.uncounted == ("work outside torch",)
 
 
@@ -110,7 +110,7 @@ def test_work_outside_torch_that_is_too_quick_to_time_is_not_free(before):
     result = bl.benchmark(
         lambda x: torch.from_numpy(before(x).numpy() @ weights), torch.ones(1, 2), metrics=("compute", "memory")
     )
-    assert all("outside torch" in " ".join(record.notes) for record in (result.compute, result.memory["cpu"]))
+    assert "peak_mib" in result.memory["cpu"].lower_bounds
     assert result.compute.uncounted == ("work outside torch",)
 
 
