@@ -104,9 +104,11 @@ class _Condition(threading.Condition):
     def __init__(self, lock: Any, original_id: int) -> None:
         super().__init__(lock)
         self.original_id = original_id
+        self.bystanders = set(threading.enumerate())  # they were here before it, so none will notify it
 
     def wait(self, timeout: float | None = None) -> bool:
-        if timeout is None and threading.active_count() == 1:
+        others = set(threading.enumerate()) - self.bystanders - {threading.current_thread()}
+        if timeout is None and not others and threading.current_thread() in self.bystanders:
             refuse(Unsendable(_NEEDS_A_THREAD, self.original_id))
         return super().wait(timeout)
 
