@@ -154,6 +154,12 @@ def squares(x):
     return x @ x.T
 
 
+def slow_above_three(x):
+    if len(x) > 3:
+        time.sleep(0.11)
+    return x
+
+
 def runs_out(x):
     if len(x) > 5:
         raise torch.OutOfMemoryError("out of memory")
@@ -161,7 +167,7 @@ def runs_out(x):
 
 
 def test_the_largest_batch_is_exact_where_memory_is_not_linear():
-    best = bl.largest_batch(squares, torch.ones(3, 8), {"memory_cpu_peak_mib": 1}, isolate=False, **BRIEF)
+    best = bl.largest_batch(squares, torch.ones(3, 8), {"memory_cpu_peak_mib": 1}, batch_size=3, isolate=False, **BRIEF)
     assert 4 * 508 * (508 + 8) <= MIB < 4 * 509 * (509 + 8) and best.point == {"batch_size": 508}
     assert best.speed["cpu"].batch_size == 508 and "A batch of 509 does not fit" in repr(best)
 
@@ -169,7 +175,7 @@ def test_the_largest_batch_is_exact_where_memory_is_not_linear():
 def test_the_largest_batch_without_limits_or_within_a_latency(monkeypatch):
     assert bl.largest_batch(runs_out, torch.ones(1, 8), isolate=False, **BRIEF).point["batch_size"] == 5
     limits = {"speed_cpu_p50_ms": 100}
-    best = bl.largest_batch(lambda x: time.sleep(0.11 * (len(x) > 3)), torch.ones(1), limits, isolate=False, **BRIEF)
+    best = bl.largest_batch(slow_above_three, torch.ones(1), limits, isolate=False, **BRIEF)
     assert best.point["batch_size"] == 3
     monkeypatch.setattr("benchmark_lib.api.largest_batch.free_bytes", lambda: MIB)
     with pytest.raises(ValueError, match="Even a batch of 1 does not fit. The process took .* is safe"):

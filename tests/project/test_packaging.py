@@ -10,7 +10,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "benchmark_lib"
-OF_OTHERS = ("_dynamic_function_reduce", "_get_cpu_power_from_registry")  # cloudpickle's and codecarbon's
+# cloudpickle's, codecarbon's and ONNX Runtime's
+OF_OTHERS = ("_dynamic_function_reduce", "_get_cpu_power_from_registry", "_model_path", "_model_bytes")
 
 
 def test_few_modules_are_at_the_top():
