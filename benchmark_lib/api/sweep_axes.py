@@ -109,10 +109,11 @@ def _batch_dim(subject: Subject, devices: Sequence[Device]) -> int:
     if isinstance(found, _Batch) and found.dim is not None:
         return found.dim
     size = find_batch_size(subject.inputs)
+    if found.status != "ok":
+        raise BenchmarkError(f"The model could not be run to find its batch. {found.reason}", found.status)
     raise ValueError(
-        f"The sample's leading dimension, {size}, may not be its batch. "
-        f"{found.reason or 'The outputs do not show that it is.'} If it is, pass `batch_size={size}`. "
-        "If not, use `sweep` with a `build` that makes each batch."
+        f"The sample's leading dimension, {size}, may not be its batch: the outputs do not show that it is. "
+        f"If it is, pass `batch_size={size}`. If not, use `sweep` with a `build` that makes each batch."
     )
 
 

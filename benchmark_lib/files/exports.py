@@ -46,7 +46,8 @@ def write_github_benchmark(results: Sequence[ResultData], path: FilePath) -> Non
                     entries[-1]["range"] = f"± {high - entry.value:.3g}"
             elif record.status != "ok" or entry.is_lower_bound or record._flaw():
                 why = record.status if record.status != "ok" else "wrong output" if record._flaw() else "a lower bound"
-                left_out[f"{flat_key(entry.metric, entry.device)} of {result.name} ({why})"] = None
+                what = key if entry.name in record.lower_bounds else flat_key(entry.metric, entry.device)
+                left_out[f"{what} of {result.name} ({why})"] = None
     write_atomically(path, json.dumps(entries, indent=1) + "\n")
     if left_out:
         warn(f"The feed leaves out {', '.join([*left_out][:5])}{' and more' * (len(left_out) > 5)}.")

@@ -79,16 +79,13 @@ class Subject:
         "The model and every sample's arguments, for whatever follows references."
         return self.model, [(sample.args, sample.kwargs) for sample in self.samples]
 
-    def doubts(self, step: Step) -> tuple[str, ...]:
-        "Notes that hold for every figure that comes from calling the model."
-        for feed in step.feeds:
-            feed.ensure_unchanged()
-        of_workload = self.options.setup.workload.doubts(step.work, step.sample)
-        return (*(self.data.notes if self.data else ()), *of_workload)
-
     def qualified(self, step: Step, record: _RecordT) -> _RecordT:
         "`record` with what holds for every figure that comes from calling the model."
-        marks: dict[str, Any] = {"notes": (*self.doubts(step), *record.notes)}
+        for feed in step.feeds:
+            feed.ensure_unchanged()
+        of_data = self.data.notes if self.data else ()
+        of_workload = self.options.setup.workload.doubts(step.work, step.sample)
+        marks: dict[str, Any] = {"notes": (*of_data, *of_workload, *record.notes)}
         if self.data and self.data.is_partial:
             marks["partial"] = True
         if self.data and not self.data.has_every_shape and isinstance(record, MemoryRecord):

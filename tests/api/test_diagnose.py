@@ -143,7 +143,8 @@ def test_memory_is_predicted_on_the_meta_device(kind, workload):
 def test_a_prediction_is_called_one_wherever_it_is_shown(tmp_path):
     result = bl.benchmark(mlp().to("meta"), torch.ones(1, 16), metrics=("size", "memory"), devices="cpu")
     result.save(tmp_path / "result.json")
-    result.to_github_benchmark(tmp_path / "feed.json")
+    with pytest.warns(bl.BenchmarkWarning, match="leaves out size_disk_bytes of Sequential .a lower bound..$"):
+        result.to_github_benchmark(tmp_path / "feed.json")
     loaded = bl.load(tmp_path / "result.json")
     shown = [repr(loaded), loaded.memory["cpu"]._repr_html_(), loaded.plot().axes[0].get_title()]
     assert all("(predicted)" in text for text in [*shown, (tmp_path / "feed.json").read_text()])

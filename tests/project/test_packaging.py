@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "benchmark_lib"
 # cloudpickle's, codecarbon's and ONNX Runtime's
 OF_OTHERS = ("_dynamic_function_reduce", "_get_cpu_power_from_registry", "_model_path", "_model_bytes")
+OF_PYTHON = ("_getframe", "_Environ", "_replace")
 
 
 def test_few_modules_are_at_the_top():
@@ -21,7 +22,8 @@ def test_few_modules_are_at_the_top():
 def test_private_names_of_torch_stay_in_one_package():
     paths = [path for path in PACKAGE.rglob("*.py") if "private" not in path.relative_to(PACKAGE).parts]
     nodes = [(path.name, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
-    ours = {getattr(node, "name", None) for _, node in nodes} | {"_kind", "_items", "_exit", *OF_OTHERS}
+    ours = {getattr(node, "name", None) for _, node in nodes} | {"_kind", "_items", "_exit", "_owns_process"}
+    ours |= {*OF_OTHERS, *OF_PYTHON}
     names = [(name, node.attr) for name, node in nodes if isinstance(node, ast.Attribute)]
     names += [(name, part) for name, node in nodes for part in (getattr(node, "module", None) or "").split(".")]
     assert [pair for pair in names if re.match(r"_[a-zA-Z]", pair[1]) and pair[1] not in ours] == []
