@@ -108,7 +108,7 @@ def ensure_device_supported(model: object, device: str | torch.device) -> None:
         if isinstance(part, nn.Parameter) and part.is_meta:
             raise UnsupportedDeviceError(
                 "The model's weights are on the meta device, so it cannot run. "
-                'Load them, or pass `metrics=("size", "compute")`. With "memory" among those, its peak is predicted.'
+                'Load them, or pass `metrics=("size", "compute", "memory")` and no other, which predicts its peak.'
             )
         if target.is_accelerator and (kind := _cpu_only_kind(part)):
             what = "is quantized" if kind == "quantized" else "uses mkldnn tensors"

@@ -30,7 +30,7 @@ from .jobs.events import PARTNER_LOST, Described, Event, Failed, Measured, Needs
 from .jobs.job import Job, run_job
 from .jobs.placement import is_on_meta
 from .jobs.subject import Subject
-from .jobs.tasks import Replica, Task
+from .jobs.tasks import Measure, Replica, Task
 from .options import Options, Policy
 from .profilers.step import Metric
 from .records.metrics import METRICS
@@ -280,11 +280,16 @@ def _run_here(recorder: _Recorder, limit_s: float | None) -> None:
 def _refuse(recorder: _Recorder, error: UnsendableError) -> None:
     job = recorder.job
     due = [task for task in job.tasks if key_of(task, job.device) not in recorder.outcome.records]
-    harmless = [task for task in due if not (task.calls_model or task.on_device)]
-    needs_a_call = any(map(torch.nn.parameter.is_lazy, job.tensors()))  # to have a size at all
-    if harmless and not needs_a_call and not callable(job.subjects):
-        sizing = replace(job, device=None, tasks=harmless)
-        run_job(sizing, replace(recorder, job=sizing, has_a_copy=False))
+    harmless = [
+        Measure(task.metric, may_call=False)
+        for task in due
+        if isinstance(task, Measure) and not (task.calls_model or task.on_device)
+    ]
+    if harmless and not callable(job.subjects):
+        is_lazy = any(map(torch.nn.parameter.is_lazy, job.tensors()))
+        if not (is_lazy or job.subjects[0].options.setup.backend.rounds_to):  # either needs a call to have a size
+            sizing = replace(job, device=None, tasks=harmless)
+            run_job(sizing, replace(recorder, job=sizing, has_a_copy=False))
     recorder(Failed(None, error.status, str(error)))
 
 

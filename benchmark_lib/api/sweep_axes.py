@@ -124,7 +124,10 @@ def resizer(subject: Subject, devices: Sequence[Device] = ()) -> Callable[..., C
         raise ValueError("A PackedSequence cannot be resized. Use `sweep` with a `build` that packs each batch.")
     old = subject.options.setup.batch_size or find_batch_size(subject.inputs)
     if not any(tensor.dim() and len(tensor) == old for tensor in tensors_in(arguments)):
-        raise ValueError(f"No tensor in the sample has a leading dimension of {old}, so there is no batch to resize.")
+        raise ValueError(
+            f"No tensor in the sample has a leading dimension of {old}, so there is no batch to resize. "
+            "Use `sweep` with a `build` that makes each batch."
+        )
     if dim := _batch_dim(subject, devices):
         return partial(_at_batch_size, subject, find_batch_size(subject.inputs, dim), dim=dim)
     return partial(_at_batch_size, subject, old)

@@ -35,7 +35,7 @@ from .storage_file import StorageFile
 from ..model.private import reducers
 from ..model.private.reducers import Reduction
 from ..model.private.torchscript import is_script, script_method_owner
-from ..model.reach import imported_user_modules, reachable_tensors
+from ..model.reach import imported_names, imported_user_modules, is_cached_function, reachable_tensors
 
 # %% ../../nbs/isolation/01_pickler.ipynb #839a07b6
 @dataclass
@@ -115,10 +115,17 @@ def _cached(parameters: dict[str, Any], function: Any) -> Any:
     return lru_cache(**parameters)(function)
 
 
-_CACHED_FUNCTION: Any = type(lru_cache(print))
 _IMPORT_MACHINERY = ("__builtins__", "__loader__", "__spec__", "__warningregistry__")
 
 # %% ../../nbs/isolation/01_pickler.ipynb #527961fe
+def _without_lookups(value: Any, reduction: Any) -> Any:
+    "Loading asks an empty object for `__setstate__`, and a wrapper's `__getattr__` would then recurse without end."
+    is_wrapper = hasattr(type(value), "__getattr__") and not hasattr(type(value), "__setstate__")
+    if is_wrapper and isinstance(reduction, tuple) and len(reduction) == 5 and type(reduction[2]) is dict:
+        return (*reduction, reducers.set_attributes)
+    return reduction
+
+
 def _reduce_object(value: Any, manifest: Manifest) -> Any:
     try:
         if reduction := reduce_resource(value, manifest.folder):
@@ -128,7 +135,7 @@ def _reduce_object(value: Any, manifest: Manifest) -> Any:
             return reduction
         if reduce := cloudpickle.Pickler.dispatch_table.get(type(value)):
             return reduce(value)
-        return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return _without_lookups(value, value.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
     except Exception as error:
         if isinstance(value, nn.Module):  # it refuses, but its parts may not
             return reducers.reduce_module(value)
@@ -208,7 +215,7 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, CellType):
             return _reduce_cell(value)
-        if isinstance(value, _CACHED_FUNCTION) and is_user_function(value.__wrapped__):
+        if is_cached_function(value):
             return _cached, (value.cache_parameters(), value.__wrapped__)
         return None
 
@@ -222,6 +229,7 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_function(self, function: FunctionType) -> Reduction | None:
         if is_user_function(function):
             self.manifest.imported += [m for m in imported_user_modules(function) if m not in self.manifest.imported]
+            self.manifest.libraries.update(name for name in imported_names(function) if not is_user_module(name))
         if is_user_function(function) and _is_found_by_name(function):
             # A patch that took a library function's name. cloudpickle has no public way to send it by value.
             reduction: Reduction = self._dynamic_function_reduce(function)

@@ -36,10 +36,10 @@ from ..model.feeding import Feed
 from ..model.inputs import copy_to, describe_inputs, map_inputs, tensors_in
 from ..model.model_file import ModelFile
 from ..model.outputs import Outputs, has_non_finite, outputs_of
-from ..model.reach import reachable_tensors
+from ..model.reach import count_parameter_tensors, reachable_tensors
 from ..model.samples import label_hint
 from ..profilers.meta_values import steers
-from ..profilers.step import FirstCall, Metric, Step, survey
+from ..profilers.step import FirstCall, Memo, Metric, Step, survey
 from ..profilers.under_load import full_batches
 from ..sensors.crew import Crew
 from ..workloads.work import Forward
@@ -167,6 +167,7 @@ class _Placing:
             self.owns_process,
             lambda: self.emit(Working()),
             not self.is_alone,
+            memo=Memo(parameters_at_start=count_parameter_tensors(model)),
             crew=self.crew,
         )
 

@@ -8,7 +8,7 @@ __all__ = ['Task', 'Measure', 'Race', 'Answer', 'Ready', 'Replica', 'Presence', 
 # %% ../../nbs/jobs/07_tasks.ipynb #99ca7c0b
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -22,14 +22,17 @@ from .race import RaceRecord, race_sessions
 from .session import Session
 from ..model.feeding import Feed
 from ..model.inputs import Inputs
+from ..model.model_file import ModelFile
 from ..model.outputs import Outputs
-from ..model.reach import reachable_tensors
+from ..model.reach import count_parameter_tensors, reachable_tensors
 from ..options import Setup
 from ..profilers.catalog import checked_record
-from ..profilers.size import Size, unregistered_parameters
+from ..profilers.coverage import coverage_of
+from ..profilers.size import Size, unregistered_matrices, unregistered_parameters, without_hidden_parameters
 from ..profilers.speed import Speed
 from ..profilers.step import Metric, Step
 from ..profilers.under_load import StepServer
+from ..records.metrics import SizeRecord
 from ..records.record import Record
 from ..sensors.host_memory import steady_malloc
 from ..sensors.spinning import running_threads, wait_until_asleep
@@ -67,8 +70,9 @@ class Task(ABC):
 class Measure(Task):
     "One metric."
 
-    def __init__(self, metric: Metric) -> None:
+    def __init__(self, metric: Metric, may_call: bool = True) -> None:
         self.metric = metric
+        self.may_call = may_call  # False where a call would not be protected
         self.name = metric.name
         self.record = metric.record
         self.on_device = metric.on_device
@@ -88,7 +92,7 @@ class Measure(Task):
         sessions[0].metrics.append(self.metric)
 
     def _step(self, session: Session) -> AbstractContextManager[Step]:
-        if isinstance(self.metric, Size):
+        if isinstance(self.metric, Size) and self.may_call:
             return _sized(session, self.depends_on_backend(session.subject.options.setup))
         if self.metric.needs == "model":
             return _uncalled(session)
@@ -102,6 +106,8 @@ class Measure(Task):
         return sessions[0].subject.qualified(step, record) if self.calls_model else record
 
     def complete(self, sessions: Sequence[Session], record: Any) -> Record | None:
+        if isinstance(self.metric, Size) and self.may_call:
+            return _size_after_a_call(sessions[0], record)
         if type(self.metric).complete is Metric.complete:
             return None
         with self._step(sessions[0]) as step:
@@ -130,9 +136,28 @@ def _sized(session: Session, depends_on_backend: bool) -> AbstractContextManager
     if depends_on_backend and _has_converted(session):
         return session.warm()
     may_call = (subject.inputs.args or subject.inputs.kwargs) and not subject.options.setup.workload.trains
-    if may_call and unregistered_parameters(subject.model):
+    if may_call and (unregistered_parameters(subject.model) or unregistered_matrices(subject.model)):
         return session.eager()
     return _uncalled(session)
+
+
+def _size_after_a_call(session: Session, record: SizeRecord) -> SizeRecord | None:
+    "A better size, if a call loads weights or uses some that were not found. A model that seems to have none is asked."
+    inputs = session.subject.inputs
+    if record.num_params == 0 and (inputs.args or inputs.kwargs) and not session.has_failed():
+        with suppress(Exception), session.placed() as step:  # a size does not depend on a call's success
+            if "warm" not in session.stages:
+                step.call()
+            coverage_of(step)
+    step = session.stages.get("place")
+    if not isinstance(step, Step) or isinstance(step.model, ModelFile):
+        return None
+    if any(coverage.uses_hidden_parameters for key, coverage in step.memo.coverage.items() if key[1]):
+        return without_hidden_parameters(record)
+    if count_parameter_tensors(step.model) > step.memo.parameters_at_start:
+        with _uncalled(session) as uncalled:
+            return Size().measure(uncalled)
+    return None
 
 
 @contextmanager

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['names_to_copy', 'map_tensors', 'tensors_in', 'copy_to', 'trimmed', 'describe_tensor', 'Inputs', 'as_inputs',
-           'map_inputs', 'form_of', 'describe_inputs', 'leading_array', 'find_batch_size', 'has_sequence_first_layer',
-           'resized']
+           'map_inputs', 'form_of', 'describe_inputs', 'leading_list', 'leading_array', 'find_batch_size',
+           'has_sequence_first_layer', 'resized']
 
 # %% ../../nbs/model/01_inputs.ipynb #31a85e58
 import copy
@@ -16,6 +16,7 @@ import re
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from functools import partial
+from numbers import Number
 from typing import Any, cast
 
 import numpy as np
@@ -164,15 +165,15 @@ def describe_inputs(inputs: Inputs) -> str:
     return ", ".join([*map(describe, inputs.args), *(f"{key}={describe(v)}" for key, v in inputs.kwargs.items())])
 
 # %% ../../nbs/model/01_inputs.ipynb #ad710c33
-def _is_list_of_examples(value: object) -> bool:
-    "Whether `value` is a list of strings, of images, or of sequences of several lengths, as some models take."
-    if not (isinstance(value, list) and value):
-        return False
-    if not all(isinstance(item, Tensor) and item.dim() and not item.is_nested for item in value):
-        return all(isinstance(item, str) for item in value)
-    forms, lengths = {(item.dtype, item.dim()) for item in value}, {len(item) for item in value}
-    are_images = value[0].dim() == 3 and lengths in ({1}, {3}, {4})
-    return len(forms) == 1 and (are_images or (value[0].dim() == 1 and len(lengths) > 1))
+def leading_list(inputs: Inputs) -> Any:
+    "The list or table that may hold the examples, if one comes before any array. A list of numbers is one example."
+    for value in (*inputs.args, *inputs.kwargs.values()):
+        is_list = type(value) in (list, tuple) and value and not isinstance(value[0], Number)
+        if is_list or hasattr(type(value), "iloc"):  # the second is from pandas
+            return value
+        if isinstance(value, np.ndarray) or tensors_in(value):
+            return None
+    return None
 
 
 def _leading_value(inputs: Inputs) -> Any:
@@ -180,7 +181,7 @@ def _leading_value(inputs: Inputs) -> Any:
     values = [*inputs.args, *inputs.kwargs.values()]
     single = None
     for value in values:
-        if isinstance(value, PackedSequence) or _is_list_of_examples(value):
+        if isinstance(value, PackedSequence):
             return value
         for array in [value] if isinstance(value, np.ndarray) else tensors_in(value):
             if getattr(array, "is_nested", False) or math.prod(array.shape) != 1:
@@ -197,14 +198,12 @@ def leading_array(inputs: Inputs) -> Any:
 
 
 def find_batch_size(inputs: Inputs, dim: int = 0) -> int:
-    "The length of a list of examples, or else that dimension of the leading array, or 1."
+    "That dimension of the leading array, or 1 if there is none."
     value = _leading_value(inputs)
     if value is None:
         return 1
     if isinstance(value, PackedSequence):
         return int(value.batch_sizes[0])
-    if isinstance(value, list):
-        return len(value)
     return int(value.size(dim) if isinstance(value, Tensor) else value.shape[dim])
 
 

@@ -35,13 +35,29 @@ _MOST_READ = 100_000  # with the next, what ends an iterator that may be endless
 _LONGEST_READ_S = 5.0
 
 
+def _extent(value: Any) -> object:
+    "The sizes of `value`, also where it is no tensor: a text, an array, an image or a list of them."
+    if isinstance(value, list | tuple):
+        return tuple(map(_extent, value))
+    if isinstance(value, Mapping):
+        return tuple(map(_extent, value.values()))
+    if isinstance(value, str | bytes):
+        return len(value)
+    return None if isinstance(value, torch.Tensor) else str(getattr(value, "shape", getattr(value, "size", "")))
+
+
+def _shape_of(item: Any) -> object:
+    sample = as_inputs(item)
+    return describe_inputs(sample), _extent((sample.args, sample.kwargs))
+
+
 @dataclass
 class _Reading:
     "Some items of the data, and what is known of the rest."
 
     kept: list[Any]
     count: int  # of the items that they were chosen from
-    shapes: set[str] | None = None  # of all of those, if all were looked at
+    shapes: set[object] | None = None  # of all of those, if all were looked at
     has_ended: bool = True
 
 
@@ -54,7 +70,7 @@ def _choose_by_index(items: Any, limit: int) -> _Reading:
     edges = [count * stretch // limit for stretch in range(limit + 1)]
     reading = _Reading([items[chooser.randrange(*stretch)] for stretch in itertools.pairwise(edges)], count)
     if isinstance(items, list | tuple) and count <= _MOST_READ:
-        reading.shapes = {describe_inputs(as_inputs(item)) for item in items}
+        reading.shapes = set(map(_shape_of, items))
     return reading
 
 
@@ -66,7 +82,7 @@ def _copied(item: Any) -> Any:
 def _choose_in_passing(items: Iterator[Any], limit: int) -> _Reading:
     "A reservoir sample, in which every item that was read has the same chance."
     kept = [_copied(item) for item in itertools.islice(items, limit)]
-    shapes = {describe_inputs(as_inputs(item)) for item in kept}
+    shapes = set(map(_shape_of, kept))
     reading = _Reading(kept, len(kept), shapes)
     chooser = random.Random(0)
     deadline_s = time.monotonic() + _LONGEST_READ_S
@@ -74,7 +90,7 @@ def _choose_in_passing(items: Iterator[Any], limit: int) -> _Reading:
         if reading.count >= _MOST_READ or time.monotonic() > deadline_s:
             return replace(reading, shapes=None, has_ended=False)
         reading.count += 1
-        shapes.add(describe_inputs(as_inputs(item)))
+        shapes.add(_shape_of(item))
         place = chooser.randrange(reading.count)
         if place < limit:
             kept[place] = _copied(item)
@@ -129,8 +145,8 @@ class Samples:
             self.is_choice = True
             self.has_every_shape = reading.shapes == self._shapes()
 
-    def _shapes(self) -> set[str]:
-        return set(map(describe_inputs, self))
+    def _shapes(self) -> set[object]:
+        return set(map(_shape_of, self))
 
     def is_uneven_choice(self) -> bool:
         "Whether a mean over these may differ from that over all the data."

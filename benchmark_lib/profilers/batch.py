@@ -6,8 +6,8 @@
 __all__ = ['Answer', 'UNKNOWN_BATCH', 'batch_dim', 'batch_sizes']
 
 # %% ../../nbs/profilers/22_batch.ipynb #7a585c42
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from math import nan
@@ -24,6 +24,7 @@ from benchmark_lib.model.inputs import (
     find_batch_size,
     has_sequence_first_layer,
     leading_array,
+    leading_list,
     map_inputs,
     resized,
     tensors_in,
@@ -82,19 +83,33 @@ def _arrays(output: object) -> Answer:
     return {path: elements_of(kept) for path, kept in outputs_of(output).arrays.items() if kept.shape}
 
 
-def _answer(step: Step, sample: Inputs) -> Answer:
-    def call() -> object:
-        step.feed.reset()
-        seed_generators(step.work.place)
-        return step.call(map_inputs(Tensor.clone, sample))
+def _output(step: Step, sample: Inputs) -> Any:
+    step.feed.reset()
+    seed_generators(step.work.place)
+    return step.call(map_inputs(Tensor.clone, sample))
 
-    answer = _arrays(call())
-    if any(array.dtype.kind in "fc" for array in answer.values()):
-        return answer
+
+def _last_product(step: Step, sample: Inputs) -> object:
     watcher = _LastProduct()
     with watcher.watching():
-        call()
-    return _arrays(watcher.output) or answer
+        _output(step, sample)
+    return watcher.output
+
+
+def _answer(step: Step, sample: Inputs) -> Answer:
+    answer = _arrays(_output(step, sample))
+    if any(array.dtype.kind in "fc" for array in answer.values()):
+        return answer
+    return _arrays(_last_product(step, sample)) or answer
+
+
+def _row_counts(output: Any) -> set[int]:
+    "How many answers `output` may hold: the length of each list on the way to its first array, and of that."
+    if isinstance(output, Mapping | list | tuple):
+        parts = [*output.values()] if isinstance(output, Mapping) else output
+        counts = next(filter(None, map(_row_counts, parts)), set[int]())
+        return counts | {len(output)} if isinstance(output, list) else counts
+    return set(getattr(output, "shape", ())[:1])
 
 # %% ../../nbs/profilers/22_batch.ipynb #ca5b724c
 def _movement(before: NDArray[Any], after: NDArray[Any] | None) -> NDArray[Any]:
@@ -125,6 +140,16 @@ def _may_round(step: Step) -> bool:
     return any(weight.element_size() < 4 or hasattr(weight, "__tensor_flatten__") for weight in weights)
 
 
+def _follows_the_order(step: Step, sample: Inputs, dim: int) -> bool:
+    size = find_batch_size(sample, dim)
+    rolled = map_inputs(lambda x: x.roll(1, dim) if x.shape[dim : dim + 1] == (size,) else x, sample)
+    before, after = (next(iter(_answer(step, one).values())) for one in (sample, rolled))
+    if before.shape[dim : dim + 1] != (size,):
+        return False
+    moved = np.roll(before, 1, dim)
+    return bool(np.abs(after - moved).sum() < _MOST_SHARED_IF_ROUNDED**2 * np.abs(before - moved).sum())
+
+
 def _separates(step: Step, sample: Inputs, dim: int) -> bool:
     "Whether the slices of the leading array along `dim` leave each other's outputs alone."
     array = torch.as_tensor(leading_array(sample))
@@ -135,10 +160,12 @@ def _separates(step: Step, sample: Inputs, dim: int) -> bool:
         except Exception:  # the model checks its inputs
             continue
         shared = _shared_movement(plain, even, odd)
-        if shared is not None:
-            return shared <= (_MOST_SHARED_IF_ROUNDED if _may_round(step) else _MOST_SHARED)
-    has_rows = any(len(output) == len(array) for output in [*plain.values()][:1])
-    return has_rows and not has_sequence_first_layer(step.model)
+        if shared is None:
+            continue
+        if shared <= _MOST_SHARED or not _may_round(step):
+            return shared <= _MOST_SHARED
+        return shared <= _MOST_SHARED_IF_ROUNDED or _follows_the_order(step, _half_changed(sample, dim, 0, change), dim)
+    return not has_sequence_first_layer(step.model) and len(array) in _row_counts(_output(step, sample))
 
 
 def _is_batch(step: Step, dim: int) -> bool:
@@ -155,6 +182,18 @@ def _is_batch(step: Step, dim: int) -> bool:
     return False
 
 # %% ../../nbs/profilers/22_batch.ipynb #9a900ea6
+@contextmanager
+def _asking(step: Step) -> Iterator[Step]:
+    if not isinstance(step.model, ModelFile):
+        step = replace(step, work=Work(step.model, step.work.place, step.work.precision), prepared=None)
+    try:
+        with step.work.active(), compiler_off():
+            yield step
+    finally:
+        step.feed.reset()
+        set_training(step.model, step.options.setup.workload.trains)
+
+
 def _find_dim(step: Step, is_resized: bool) -> int | None:
     array = leading_array(step.sample)
     if array is None or step.options.setup.batch_size or step.options.setup.workload.is_batch_first:
@@ -164,16 +203,10 @@ def _find_dim(step: Step, is_resized: bool) -> int | None:
         dims = [1, 0] if len(array) == 1 else [0, 1]
     if step.device.type == "meta":  # which has no values to ask with
         return 0 if dims == [0] else None
-    if not isinstance(step.model, ModelFile):
-        step = replace(step, work=Work(step.model, step.work.place, step.work.precision), prepared=None)
-    try:
-        with step.work.active(), compiler_off():
-            for dim in dims:
-                if (dim == 0 and len(array) == 1 and not is_resized) or _is_batch(step, dim):
-                    return dim
-    finally:
-        step.feed.reset()
-        set_training(step.model, step.options.setup.workload.trains)
+    with _asking(step) as plain:
+        for dim in dims:
+            if (dim == 0 and len(array) == 1 and not is_resized) or _is_batch(plain, dim):
+                return dim
     return None
 
 
@@ -187,13 +220,42 @@ def batch_dim(
         step.memo.batch_dims[is_resized] = _find_dim(largest, is_resized)
     return step.memo.batch_dims[is_resized]
 
+# %% ../../nbs/profilers/22_batch.ipynb #2b875c99
+def _without_last(sample: Inputs, count: int) -> Inputs:
+    def cut(value: Any) -> Any:
+        is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0)
+        return value[:-1] if is_sequence and len(value) == count else value
+
+    return Inputs(*map(cut, sample.args), **{name: cut(value) for name, value in sample.kwargs.items()})
+
+
+def _list_is_batch(step: Step) -> bool:
+    count = len(leading_list(step.sample))
+    if count == 1:
+        return leading_array(step.sample) is None or _row_counts_are(step, {1: step.sample})
+    return _row_counts_are(step, {count: step.sample, count - 1: _without_last(step.sample, count)})
+
+
+def _row_counts_are(step: Step, samples_by_count: dict[int, Inputs]) -> bool:
+    with _asking(step) as plain, suppress(Exception):  # a model may refuse anything but the sample
+        return all(count in _row_counts(_output(plain, sample)) for count, sample in samples_by_count.items())
+    return False
+
 
 UNKNOWN_BATCH = "Throughput is unknown, since the outputs do not show which dimension is the batch. Pass `batch_size=`."
 
 
 def batch_sizes(step: Step) -> list[float]:
     "For each sample, the batch size that the user gave or that the model shows, or else NaN."
+    samples = [feed.sample for feed in step.feeds]
+    if size := step.options.setup.batch_size:
+        return [size] * len(samples)
+    lists = [leading_list(sample) for sample in samples]
+    if all(items is not None for items in lists):
+        longest = max(step.each(), key=lambda one: len(leading_list(one.sample)))
+        if _list_is_batch(longest):
+            return [len(items) for items in lists]
+        if leading_array(longest.sample) is None:
+            return [nan] * len(samples)
     dim = batch_dim(step)
-    if dim is None:
-        return [nan] * len(step.feeds)
-    return [step.options.setup.batch_size or find_batch_size(feed.sample, dim) for feed in step.feeds]
+    return [nan if dim is None else find_batch_size(sample, dim) for sample in samples]

@@ -30,7 +30,7 @@ from .coverage import Coverage, Witness, confirmed_time_hint, needs_fused_path, 
 from .formulas import Args, formula_for
 from .free_ops import is_free, op_name
 from .meta_values import MetaValues
-from .step import LONG_CALL_S, Metric, Step, survey, survey_doubts
+from .step import LONG_CALL_S, Metric, Step, is_uneven_survey, survey, survey_doubts
 from .watching import OpWatcher
 from .written_products import WrittenProducts
 from ..records.metrics import ComputeRecord
@@ -262,4 +262,5 @@ class Compute(Metric):
         notes = [*mean.notes, *survey_doubts(step, len(records))]
         if hint and not mean.uncounted:
             notes.append(hint)
-        return replace(mean, notes=tuple(notes))
+        is_uneven = is_uneven_survey(step, [(shape, one.macs) for shape, one in zip(shapes, records, strict=True)])
+        return replace(mean, notes=tuple(notes), estimated=mean.estimated or is_uneven)

@@ -33,6 +33,8 @@ class Coverage:
     works_outside_torch: bool = False  # in other code or in other threads, whose memory may be missed too
     uses_other_threads: bool = False
     runs_raw_kernels: bool = False  # which bypass the dispatcher, on memory that torch allocated
+    uses_hidden_parameters: bool = False  # that are held where we cannot look
+    hidden_bytes: int = 0  # of the lasting tensors that it reads from such a place
 
     @property
     def uncounted(self) -> tuple[str, ...]:
@@ -117,6 +119,8 @@ class Witness(OpWatcher):
             works_outside_torch=crossed or ignored_torch or uses_other_threads,
             uses_other_threads=uses_other_threads,
             runs_raw_kernels=self.origins.found_raw_kernel or self.origins.found_stranger or bool(self.replayed),
+            uses_hidden_parameters=self.origins.found_parameter and bool(self.origins.strangers),
+            hidden_bytes=sum(storage.nbytes() for storage in self.origins.strangers),
         )
 
     def time_hint(self) -> str:
@@ -144,7 +148,7 @@ def _look(step: Step) -> tuple[Witness, Coverage]:
     return witness, witness.coverage(output)
 
 
-def _key(step: Step) -> object:
+def _key(step: Step) -> tuple[int, bool]:
     return step.feed.index, step.work.forward is None
 
 

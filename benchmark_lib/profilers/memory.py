@@ -25,11 +25,12 @@ from ..model.storages import stored_bytes
 from ..model.weights import weights_of
 from .coverage import coverage_of
 from .prediction import predict_memory
-from .size import model_as_run, size_outside_torch
+from .size import model_as_run, size_outside_torch, unregistered_parameters
 from benchmark_lib.profilers.step import (
     LONG_CALL_S,
     Metric,
     Step,
+    is_uneven_survey,
     resident_tensors,
     survey,
     survey_doubts,
@@ -37,6 +38,7 @@ from benchmark_lib.profilers.step import (
 )
 from .under_load import full_batches
 from ..records.metrics import PEAK_FIGURES, MemoryRecord
+from ..records.record import Record
 from ..sensors.graphs import watching_replays
 from ..sensors.host_memory import live_bytes, peak_python_bytes, peak_resident_bytes
 from ..sensors.kineto import host_allocations
@@ -223,6 +225,9 @@ _LEAST_PYTHON_SHARE = 0.01
 
 def _left_out(step: Step, look: _Look, peak_bytes: float) -> str:
     "What the peak leaves out, if anything."
+    hidden_bytes = coverage_of(step).hidden_bytes
+    if coverage_of(step).uses_hidden_parameters or hidden_bytes > _LEAST_PYTHON_BYTES:
+        return f"at least {format_bytes(hidden_bytes)} of tensors that the model keeps where they cannot be found"
     if not step.work.place.is_accelerator:
         if look.python_bytes > max(_LEAST_PYTHON_BYTES, _LEAST_PYTHON_SHARE * peak_bytes):
             return f"the {format_bytes(look.python_bytes)} that a call holds in NumPy or Python"
@@ -238,6 +243,7 @@ def _memory_of(step: Step) -> MemoryRecord:
     hidden = _blind_spot(step)
     as_run = replace(step, work=replace(step.work, model=model_as_run(step)))
     weights = [tensor for weight in weights_of(as_run.model) for tensor in weight.stored]
+    weights += unregistered_parameters(as_run.model)
     outside = size_outside_torch(step)
     weights_bytes = outside.weight_bytes if outside else _bytes_here(step, weights)
     resident_bytes = _bytes_here(step, weights + resident_tensors(as_run))
@@ -268,6 +274,8 @@ def _memory_of(step: Step) -> MemoryRecord:
         if left_out := _left_out(step, look, peak_bytes):
             notes.append(f"The peak is a lower bound: it leaves out {left_out}. See `process_mib`.")
             record = replace(record, lower_bounds=PEAK_FIGURES)
+        if coverage_of(step).uses_hidden_parameters:
+            record = replace(record, lower_bounds=(*PEAK_FIGURES, "weights_mib"))
     if step.shares_process:
         record = replace(record, process_mib=nan, reason=f"{hidden} {_SHARED}".strip())
     return replace(record, notes=tuple(notes))
@@ -278,18 +286,21 @@ def call_peak_bytes(step: Step) -> float:
     return nan if _blind_spot(step) else _usage(step, calls=1)[0].peak_bytes
 
 # %% ../../nbs/profilers/10_memory.ipynb #8179d442
-def _worst_sample(step: Step) -> tuple[Step, tuple[str, ...]]:
+def _worst_sample(step: Step) -> tuple[Step, Record]:
+    "That sample's step, and the notes and bounds that follow from how it was found."
     if len(step.feeds) == 1 or _blind_spot(step):
         largest = max(step.each(), key=lambda one: input_elements(one.sample))
         if len(step.feeds) > 1:
             largest.call()  # which shows whether the model changes it
-        return largest, ()
+        return largest, Record()
     peaks = []
     for one in survey(step):
         one.call()
         own_bytes = _bytes_here(one, reachable_tensors((one.sample.args, one.sample.kwargs)))
         peaks.append((_usage(one, calls=1)[0].peak_bytes + own_bytes, one))
-    return max(peaks, key=lambda pair: pair[0])[1], survey_doubts(step, len(peaks))
+    worst = max(peaks, key=lambda pair: pair[0])[1]
+    is_unsure = is_uneven_survey(step, [(one.feed.shape, peak) for peak, one in peaks])
+    return worst, Record(notes=survey_doubts(step, len(peaks)), lower_bounds=PEAK_FIGURES if is_unsure else ())
 
 
 class Memory(Metric):
@@ -302,9 +313,15 @@ class Memory(Metric):
             largest = max(step.each(), key=lambda one: input_elements(one.sample))
             return with_workload(largest, predict_memory(largest))
         batches = full_batches(step).feeds
-        worst, doubts = _worst_sample(replace(step, feeds=step.feeds + batches))
+        worst, search = _worst_sample(replace(step, feeds=step.feeds + batches))
+        doubts = search.notes
         if batches or getattr(step.options.setup.workload, "replicas", 1) > 1:
             doubts += ("The memory is that of one replica, in its largest call.",)
         record = with_workload(worst, _memory_of(worst))
         growth_mib = step.prepared.process_peak_growth_bytes / MIB if step.prepared else nan
-        return replace(record, process_peak_growth_mib=growth_mib, notes=record.notes + doubts)
+        return replace(
+            record,
+            process_peak_growth_mib=growth_mib,
+            notes=record.notes + doubts,
+            lower_bounds=record.lower_bounds or search.lower_bounds,
+        )

@@ -68,6 +68,7 @@ class Origins(TorchFunctionMode):
         self.glimpses: dict[UntypedStorage, Tensor] = {}  # from when the address was taken
         self.strangers: WeakSet[UntypedStorage] = WeakSet()  # neither held before nor made by an op
         self.strangers_seen = 0
+        self.found_parameter = False  # among the strangers
         self.found_raw_kernel = False
         self.is_glimpsing = False
 
@@ -109,6 +110,9 @@ class Origins(TorchFunctionMode):
         for storage in storages_of(ignored).values():
             self.blank.pop(storage, None)
         reads = not getattr(op, "is_view", False) and not _READS_NOTHING.fullmatch(name)
+        parameters = [tensor for tensor in given if isinstance(tensor, torch.nn.Parameter)]
+        if any(storage not in self.known for storage in _numbers(parameters)):
+            self.found_parameter = True
         for storage in _numbers(given):
             if storage not in self.known:
                 self.known.add(storage)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from math import isnan
 from typing import Literal
 
+from .metrics import ComputeRecord
 from .table import ABSENT, Entries, Entry
 
 # %% ../../nbs/records/10_limits.ipynb #5c568580
@@ -19,6 +20,7 @@ Kind = Literal[
     "missing",  # there is no figure
     "bound",  # it is only a lower bound
     "partial",  # it is from the start of the data alone
+    "estimated",  # it is a mean over a random choice
     "rough",  # it rests on too few calls
 ]
 
@@ -48,7 +50,7 @@ class Violation:
         if self.kind == "rough":
             return f"{self.key} cannot be held to a limit. {record._shortfall(self.entry.name)}"
         why = record.reason or " ".join(record.notes) or "It does not apply to this run."
-        state = "a lower bound" if self.kind == "bound" else record.status
+        state = {"bound": "a lower bound", "estimated": "an estimate"}.get(self.kind, record.status)
         return f"{self.key} has no exact figure ({state}). {why}"
 
 # %% ../../nbs/records/10_limits.ipynb #304a0e67
@@ -62,6 +64,8 @@ def _kind_of(entry: Entry, limit: float | None) -> Kind | None:
         return "exceeded"
     if limit is not None and entry.record.partial:
         return "partial"
+    if limit is not None and isinstance(entry.record, ComputeRecord) and entry.record.estimated:
+        return "estimated"
     if entry.record._shortfall(entry.name):
         return "rough"
     return None

@@ -53,7 +53,7 @@ def _on_figure(violation: Violation) -> Objection:
         return Objection("unchecked", f"Its {label} is not known. {why}", _FAR)
     if violation.kind == "bound":
         return Objection("unchecked", " ".join([f"Its {label} figure is only a lower bound.", *entry.record.notes]), 1)
-    if violation.kind == "partial":
+    if violation.kind in ("partial", "estimated"):
         return Objection("unchecked", str(violation), 1)
     if violation.kind == "rough":
         return Objection("calls", f"Its {label} is from too few calls. {entry.record._shortfall(entry.name)}")

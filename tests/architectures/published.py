@@ -195,7 +195,9 @@ def regnet_blocks(**sizes):
         return BlockParams.from_init_params(**sizes)
 
 
-BUILDERS = {f"transformers/{kind}": partial(family, kind) for family, kinds in FAMILIES.items() for kind in kinds.split()}
+BUILDERS = {
+    f"transformers/{kind}": partial(family, kind) for family, kinds in FAMILIES.items() for kind in kinds.split()
+}
 BUILDERS |= {f"timm/{name}": partial(from_timm, name) for name in TIMM.split()}
 BUILDERS |= {
     f"torchvision/{name}": partial(from_torchvision, name)

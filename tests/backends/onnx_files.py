@@ -10,7 +10,9 @@ def save(path, nodes, weights, width, **options):
     """A graph from `x` to `y`, each of any number of rows."""
     x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["rows", width]) for name in "xy")
     graph = onnx.helper.make_graph(nodes, "net", [x], [y], weights)
-    onnx.save(onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 21)]), path, **options)
+    onnx.save(
+        onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 21)]), path, **options
+    )
     return path
 
 

@@ -227,7 +227,6 @@ def test_the_callers_settings_are_mirrored(monkeypatch, tmp_path):
     assert in_worker(torch.get_num_threads, threads=3) == 3
 
 
-
 def test_prints_and_warnings_arrive_once(capfd):
     def chatty(x):
         print("from python")

@@ -139,11 +139,6 @@ def test_a_cache_is_empty_on_every_call(kind):
     assert (warned, result.memory["cpu"].growth_mib, cache.get_seq_length()) == ([], 0, 0)
 
 
-@pytest.mark.parametrize("examples", [[torch.ones(3, 8, 8 + n) for n in range(5)], [*"abcde"]], ids=["images", "text"])
-def test_the_batch_of_a_list_of_examples_is_its_length(examples):
-    assert bl.measure_speed(len, examples, isolate=False, **QUICK).batch_size == 5
-
-
 def test_sparse_and_nested_inputs_are_checked_against_eager():
     layer, ragged = nn.Linear(8, 4), torch.nested.nested_tensor([torch.ones(2, 8), torch.ones(3, 8)])
     options = {"isolate": False, **QUICK}

@@ -50,6 +50,14 @@ def test_a_large_sample_that_was_not_chosen_makes_the_peak_a_bound():
         bl.check(bl.benchmark(nn.Linear(4, 4), data, metrics="memory", **HERE), {"memory_cpu_peak_mib": 0.01})
 
 
+def test_a_mean_over_a_choice_of_texts_passes_no_limit():
+    layer = nn.Linear(4, 4)
+    texts = bl.Samples([*["a"] * 400, "a" * 9999], limit=2)
+    result = bl.benchmark(lambda text: layer(torch.ones(len(text), 4)), texts, metrics="compute", **HERE)
+    with pytest.raises(bl.InconclusiveError, match="an estimate"):
+        bl.check(result, {"compute_macs": 100})
+
+
 def test_the_start_of_endless_data_passes_no_limit_unless_it_was_asked_for():
     def measured(**options):
         endless = bl.Samples(itertools.repeat(torch.ones(1, 4)), **options)

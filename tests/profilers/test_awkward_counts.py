@@ -82,7 +82,9 @@ def test_a_written_out_layer_trains_at_the_cost_of_a_linear_one():
             return (x[:, None] * self.weight).sum(-1)
 
     counts = [
-        bl.measure_compute(nn.Sequential(kind(8, 4), kind(4, 2)), torch.ones(3, 8), workload=bl.Training(), isolate=False)
+        bl.measure_compute(
+            nn.Sequential(kind(8, 4), kind(4, 2)), torch.ones(3, 8), workload=bl.Training(), isolate=False
+        )
         for kind in (nn.Linear, WrittenOut)
     ]
     assert [count.macs for count in counts] == [2 * 96 + 3 * 24] * 2

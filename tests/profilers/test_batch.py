@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import QUICK, dynamic_int8, mlp
@@ -35,6 +36,19 @@ def through(model, after):
     return lambda x: after(model(x))
 
 
+def per_item(items):
+    return torch.tensor([[float(len(item))] for item in items])
+
+
+class BlurredRows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.int8 = dynamic_int8(mlp())
+
+    def forward(self, x):
+        return self.int8(x) + 50 * x.std()
+
+
 def encoder(batch_first):
     return nn.TransformerEncoderLayer(8, 2, 8, batch_first=batch_first)
 
@@ -61,6 +75,20 @@ CASES = {
     "a row without a batch": (mlp, lambda: torch.ones(16), math.nan),
     "a sequence without a batch": (lambda: encoder(True), lambda: torch.randn(64, 8), math.nan),
     "a loop over the length": (lambda: OwnLoop(4, 4), lambda: torch.ones(30, 2, 4), math.nan),
+    "a list of images": (lambda: per_item, lambda: [torch.ones(3, 8, 8 + n) for n in range(5)], 5),
+    "a list of rows": (lambda: torch.stack, lambda: [torch.ones(3)] * 5, 5),
+    "texts": (lambda: per_item, lambda: [*"abcde"], 5),
+    "pairs of texts": (lambda: lambda pairs: {"scores": per_item(pairs)}, lambda: [("a", "b")] * 4, 4),
+    "records": (lambda: lambda rows: [{"label": "a"} for _ in rows], lambda: [{"text": "a"}] * 4, 4),
+    "a table": (lambda: lambda rows: rows.to_numpy() * 2, lambda: pd.DataFrame({"a": [1.0, 2, 3]}), 3),
+    "labels before the images": (
+        lambda: lambda labels, x: x[:, : len(labels)],
+        lambda: ([*"abc"], torch.ones(8, 4)),
+        8,
+    ),
+    "two inputs in a list": (lambda: lambda pair: pair[0] + pair[1], lambda: [torch.ones(6, 2), torch.ones(6, 2)], 6),
+    "int8 that blurs the rows": (BlurredRows, lambda: torch.randn(6, 16), 6),
+    "the words of one text": (lambda: lambda words: per_item(words)[None], lambda: [*"abcde"], math.nan),
     "no output": (lambda: lambda x: None, lambda: torch.ones(6, 1), math.nan),
 }
 

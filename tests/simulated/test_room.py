@@ -106,7 +106,9 @@ def test_lent_weights_are_put_back_and_released(card, ending):
     model.register_forward_pre_hook(overwrites)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a run in the background ignores it
     try:
-        status = with_warnings(bl.benchmark, model, X, devices="sim", metrics="speed", **ONE_CALL)[0].speed["sim"].status
+        status = (
+            with_warnings(bl.benchmark, model, X, devices="sim", metrics="speed", **ONE_CALL)[0].speed["sim"].status
+        )
     except KeyboardInterrupt:
         status = "interrupted"
     finally:
