@@ -7,7 +7,6 @@
 import argparse
 import resource
 import statistics
-import sys
 import tempfile
 import time
 from functools import partial
@@ -51,7 +50,9 @@ def mobilenet(folder: Path, rounds: int) -> None:
     file = folder / "mobilenet.onnx"
     bl.measure_speed(model, x, backend=bl.OnnxRuntime(keep=file), steps=1)
     against_a_plain_loop("MobileNetV2, eager", partial(default_speed, model, x), "eager mobilenet", rounds)
-    against_a_plain_loop("MobileNetV2, its ONNX file", partial(default_speed, file, x), f"onnx mobilenet {file}", rounds)
+    against_a_plain_loop(
+        "MobileNetV2, its ONNX file", partial(default_speed, file, x), f"onnx mobilenet {file}", rounds
+    )
 
 
 def backends(folder: Path, rounds: int) -> None:

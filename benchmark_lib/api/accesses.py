@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path, PurePath
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -29,6 +30,8 @@ Kind = Literal[
     "list",  # a folder's entries
     "ask",  # whether it exists
     "name",  # it was handed to a library, which may open it in native code
+    "mention",  # the user's code holds its path, or has loaded it as an extension
+    "update",  # a database is opened, which native code may then write to
     "write",  # create, replace, move or remove
     "append",
     "run",  # the target is a command line
@@ -140,6 +143,8 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     elif event == "open":
         for kind in _kinds_of_opening(arguments[2]):
             report(kind, arguments[0], frame)
+    elif event == "sqlite3.connect" and "mode=ro" not in str(arguments[0]):
+        report("update", os.fsdecode(arguments[0]).removeprefix("file:").partition("?")[0], frame)
     elif event == "import":
         report("read", arguments[1], frame)  # only an extension module comes with its file
     elif event == "subprocess.Popen":
@@ -204,8 +209,8 @@ def _is_a_writer(function_name: str) -> bool:
     return bool(re.search("save|write|dump|export", function_name)) and not re.search("load|read|from", function_name)
 
 
-def _paths_given(frame: FrameType) -> Iterator[str]:
-    for argument in [*frame.f_locals.values()]:
+def _paths_among(arguments: list[Any]) -> Iterator[str]:
+    for argument in arguments:
         values = [argument]
         if type(argument) in (tuple, dict) and len(argument) < 16:  # *args or **kwargs, and no table of data
             values = [*(argument.values() if type(argument) is dict else argument)]
@@ -217,7 +222,23 @@ def _paths_given(frame: FrameType) -> Iterator[str]:
                         yield text
 
 
-def _on_call(frame: FrameType, event: str, argument: object) -> None:
+def _on_users_return(frame: FrameType, event: str, argument: object) -> None:
+    if event == "return":
+        named = [frame.f_globals.get(name) for name in frame.f_code.co_names]
+        for path in _paths_among([*frame.f_code.co_consts, *frame.f_locals.values(), *named]):
+            report("mention", path, frame)
+
+
+def _on_call(frame: FrameType, event: str, argument: object) -> Any:
+    if _owner(frame.f_code.co_filename) != "user":
+        _on_others_call(frame)
+    elif frame.f_code.co_name != "<module>":
+        frame.f_trace_lines = False
+        return _on_users_return
+    return None
+
+
+def _on_others_call(frame: FrameType) -> None:
     code = frame.f_code
     owner = _owner(code.co_filename)
     if owner not in ("library", "standard") or not frame.f_back:
@@ -233,7 +254,7 @@ def _on_call(frame: FrameType, event: str, argument: object) -> None:
         if code.co_name not in _ASKING:
             return  # the audit hook hears the rest
         kind = "ask"
-    for path in _paths_given(frame):
+    for path in _paths_among([*frame.f_locals.values()]):
         report(kind, path, frame.f_back)
 
 
@@ -249,6 +270,10 @@ def following_paths() -> Iterator[None]:
     finally:
         if sys.gettrace() is _on_call:
             sys.settrace(None)
+        for module in list(sys.modules.values()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if isinstance(file, str) and file.endswith(tuple(EXTENSION_SUFFIXES)) and not is_library_file(file):
+                report("mention", file, None)
 
 # %% ../../nbs/api/30_accesses.ipynb #f4ff9cfd
 def add_to_log(log: Path, *entry: object) -> None:

@@ -10,8 +10,11 @@ import os
 import re
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import wraps
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -85,7 +88,7 @@ class _Fence:
 
     def __call__(self, access: Access) -> None:
         repeat = (access, os.getcwd())
-        if repeat in self.heard or "\0" in access.target:
+        if repeat in self.heard or "\0" in access.target or access.kind == "mention":
             return
         self.heard.add(repeat)  # so that a model which opens a file in each call is not slowed
         if access.kind == "run":
@@ -141,6 +144,11 @@ class _Fence:
         name = os.path.relpath(path, self.places.root)
         if access.kind == "append" and os.path.isdir(path):
             return  # making a folder that is there already
+        if access.kind == "update":
+            advice = (
+                "Open it as 'file:PATH?mode=ro' with `uri=True`, or by a relative path that `read_only` does not name."
+            )
+            self._refuse(f"It opens your own database {name} for writing. {advice}")
         if access.kind in ("write", "append"):
             if any(map(path.is_relative_to, self.places.read_only)):
                 self._refuse(f"It writes to {name}, which `read_only` names. Leave that out, and it gets a copy.")
@@ -171,15 +179,22 @@ class _Fence:
         return any(["created", str(path)] in read_log(log) for log in logs)
 
 # %% ../../nbs/api/33_fence.ipynb #4d81230d
-def _announce_saving() -> None:
-    save = torch.save
+def _announcing(save: Callable[..., None], path_name: str) -> Callable[..., None]:
+    "`save`, whose second parameter is a path and has that name."
 
     @wraps(save)
-    def announced(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
-        report("write", f, sys._getframe(1))
-        save(obj, f, *args, **kwargs)
+    def announced(*args: Any, **kwargs: Any) -> None:
+        report("write", args[1] if len(args) > 1 else kwargs.get(path_name), sys._getframe(1))
+        save(*args, **kwargs)
 
-    torch.save = announced
+    return announced
+
+
+def _announce_saving() -> None:
+    torch.save = _announcing(torch.save, "f")
+    if find_spec("safetensors"):
+        library: Any = import_module("safetensors.torch")
+        library.save_file = _announcing(library.save_file, "filename")
 
 
 def fence_in(places: Places) -> None:

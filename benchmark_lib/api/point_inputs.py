@@ -7,6 +7,7 @@ __all__ = ['InputRecorder', 'states_now']
 
 # %% ../../nbs/api/31_point_inputs.ipynb #76251ef1
 import getpass
+import glob
 import hashlib
 import os
 from collections.abc import Iterable
@@ -90,6 +91,16 @@ def _local(portable: str, store_folder: str) -> str:
 _NOT_FILES = ("/proc/", "/sys/", "/dev/")
 
 
+_READ_NATIVELY = ("*.safetensors", "*.onnx", "*.onnx.data", "*.onnx_data", "*.gguf", "*.model", "tokenizer.json")
+
+
+def _checkpoint_files(folder: str) -> list[str]:
+    "What a library that is given a folder, as by `from_pretrained`, may open there without Python's knowing."
+    return [
+        file for pattern in _READ_NATIVELY for file in sorted(glob.glob(os.path.join(glob.escape(folder), pattern)))
+    ]
+
+
 @dataclass
 class InputRecorder:
     "Logs what one point reads."
@@ -99,7 +110,9 @@ class InputRecorder:
     heard: set[Access] = field(default_factory=set)
 
     def __call__(self, access: Access) -> None:
-        if access in self.heard or access.kind == "run" or access.author == "other":
+        if access in self.heard or access.kind in ("run", "update"):
+            return
+        if access.author == "other" and access.kind != "mention":
             return
         self.heard.add(access)
         if access.kind == "variable":
@@ -122,8 +135,11 @@ class InputRecorder:
             add_to_log(self.log, "written", absolute, _stamp(path))
         elif kind == "list":
             add_to_log(self.log, "folder", path, _stamp(path))
-        elif kind != "name" or os.path.isfile(path):
+        elif kind not in ("name", "mention") or os.path.isfile(path):
             add_to_log(self.log, "file", path, _stamp(path))
+        elif kind == "name":
+            for file in _checkpoint_files(path):
+                add_to_log(self.log, "file", file, _stamp(file))
 
     def inputs(self, store_folder: str) -> dict[str, str]:
         "The state of each input. It is asked outside the worker, whose variables are not quite the caller's."

@@ -94,8 +94,24 @@ def _is_projects_binary(path: Path, build_text: str) -> bool:
     return not is_library_file(str(path)) and not any(map(path.is_relative_to, _SYSTEM))
 
 
+_COMPILES = re.compile(r"(?<![\w.-])(cc|gcc|g\+\+|c\+\+|clang(\+\+)?|nvcc|rustc|\$[({]?(CC|CXX)[)}]?)\s.*-\w")
+
+
+def _native_sources(side: Workspace, changed: set[str]) -> list[str]:
+    "The changed files that a binary may be built from: sources, what those include, and scripts that compile."
+    native = " ".join(_text(side.places.root / name) for name in side.tracked if _NATIVE_SOURCE.search(name))
+    included = {os.path.basename(name) for name in re.findall(r'#\s*include\s*["<]([^">]+)', native)}
+    return [
+        name
+        for name in sorted(changed)
+        if _NATIVE_SOURCE.search(name)
+        or os.path.basename(name) in included
+        or (native and _COMPILES.search(_text(side.places.root / name)))
+    ]
+
+
 def _stale_binaries(side: Workspace, borrowed: list[Path], changed: set[str]) -> Iterator[tuple[Path, str]]:
-    if not (sources := sorted(filter(_NATIVE_SOURCE.search, changed))):
+    if not (sources := _native_sources(side, changed)):
         return
     binaries = [path for path in _used_outside(side) if _BINARY.search(path.name)]
     build_text = " ".join([*sources, *(_text(side.places.root / name) for name in ("setup.py", *sources))])
@@ -193,9 +209,9 @@ def refuse_stand_ins(sides: Sequence[Workspace], changed: set[str]) -> None:
         ):
             product = _shown(path, side)
             raise ValueError(
-                f"{source} differs between the revisions, but {side.label} used {product}, which it did not make "
-                "itself, so the change would not be measured. Pass `prepare=` (`--prepare`) a command that makes it "
-                f"in the repository, such as 'python setup.py build_ext --inplace'. {READ_ONLY_ADVICE.format(product)}"
+                f"{source} differs between the revisions, and {product} seems to be made from it. Yet {side.label} "
+                f"used it as it is, so the change would not be measured. {READ_ONLY_ADVICE.format(product)} If it "
+                "should follow the change, pass `prepare=` (`--prepare`) a command that makes it."
             )
         for path in _shared_caches(side):
             raise ValueError(

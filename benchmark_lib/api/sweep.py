@@ -77,6 +77,9 @@ def _is_finished(result: BenchmarkResult, plan: Plan) -> bool:
     unfinished = ("timeout",) if any(device.is_extra for device in plan.devices) else ("timeout", "skipped")
     if any(record.status in unfinished or record.reason == WORKERS_LOST for *_, record in result.records()):
         return False
+    is_refused = any(record.status == "unsupported" for *_, record in result.records())
+    if is_refused and result.setup.get("isolate") and not plan.options.policy.isolate:  # it may have been unsendable
+        return False
     steps, had_steps = plan.options.effort.steps, result.setup.get("steps")
     return not steps or steps == had_steps or not any(speed.calls < steps for speed in result.speed.values())
 

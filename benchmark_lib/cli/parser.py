@@ -16,7 +16,7 @@ from ..records.metrics import METRICS
 _MODEL_HELP = (
     "package.module:name, file.py:name (an instance or a factory), hf:NAME, timm:NAME, or an .onnx or .pt2 file"
 )
-_EXIT_CODES = "exit codes: 0 success, 1 a check failed, 2 a usage error, 3 not measured"
+_EXIT_CODES = "exit codes: 0 success, 1 a check failed, 2 a usage error, 3 not measured, 4 a check could not judge"
 _LIST: dict[str, Any] = {"action": "extend", "type": lambda text: text.split(","), "metavar": "A,B"}
 
 
@@ -40,10 +40,10 @@ def _add_running(parser: ArgumentParser) -> None:
 
 def _add_measuring(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("what to measure").add_argument
-    add("-m", "--metrics", **_LIST, help=f"any of {', '.join(METRICS)} (default: all)")
+    add("-m", "--metrics", **_LIST, help=f"any of {', '.join(METRICS)} (default: all; for diff, all but energy)")
     add("-d", "--devices", "--device", **_LIST, help="such as cpu,cuda:1 (default: an accelerator, then the CPU)")
     add("--backend", metavar="NAME", help="such as compile, onnxruntime, aot_inductor or openvino")
-    add("--batch-size", type=int, metavar="N", help="for throughput (default: the first input's leading dimension)")
+    add("--batch-size", type=int, metavar="N", help="for throughput (default: found by running the model)")
     add("--flush-cache", action="store_true", help="empty the GPU's L2 cache before each timed call")
     add("--country", metavar="CODE", help="for CO2, such as FR (default: the world average)")
     _add_workload(parser)
@@ -67,7 +67,7 @@ def _add_output(parser: ArgumentParser) -> None:
 # %% ../../nbs/cli/01_parser.ipynb #a7afdd1e
 def _add_axes(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("what to vary").add_mutually_exclusive_group(required=True).add_argument
-    add("--batch-sizes", dest="sizes", type=counts, metavar="N,M", help="the input's leading dimension")
+    add("--batch-sizes", dest="sizes", type=counts, metavar="N,M", help="the batch sizes to measure")
     add("--thread-counts", dest="counts", type=counts, metavar="N,M", help="CPU threads")
     axis_help = "an argument of the function that `model` names, which gives (model, sample); once for each"
     add("--axis", dest="axes", action="append", metavar="NAME=A,B", help=axis_help)

@@ -72,6 +72,8 @@ def _one_result(path: str, name: str | None) -> BenchmarkResult:
         raise ValueError(f"{path} is a layer profile or another kind of file that has no figures to check.")
     if len(results) == 1:
         return results.popitem()[1]
+    if name is None:
+        raise ValueError(f"{path} holds several results. Pick one with --name: {', '.join(map(repr, results))}.")
     check_choice(f"--name for {path}:", name, results)
     return results[str(name)]
 

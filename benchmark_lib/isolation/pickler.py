@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import attrgetter
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodDescriptorType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
@@ -71,6 +71,18 @@ def _is_found_by_name(function: FunctionType) -> bool:
         found = attrgetter(function.__qualname__)(sys.modules[function.__module__])
         return found is function and not is_user_module(function.__module__)
     return False
+
+
+def _address_of_native(cls: type) -> tuple[ModuleType, str] | None:
+    "Where a class that is written in C or Rust can be found, if that is not where it says."
+    if getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls:
+        return None
+    if not any(type(member) is MethodDescriptorType and member.__objclass__ is cls for member in vars(cls).values()):
+        return None
+    for name, module in list(sys.modules.items()):
+        if getattr(module, "__dict__", {}).get(cls.__name__) is cls and not is_user_module(name):
+            return module, cls.__name__
+    return None
 
 
 def _library_of(function: FunctionType) -> str | None:
@@ -160,6 +172,8 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_proxy(value)
         if isinstance(value, Tensor):
             return self._reduce_tensor(value)
+        if isinstance(value, type) and (address := _address_of_native(value)):
+            return getattr, address
         is_code = isinstance(value, type | FunctionType)
         if is_code:
             self._note_origin(value)

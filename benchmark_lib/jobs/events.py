@@ -7,6 +7,7 @@ __all__ = ['PARTNER_LOST', 'Event', 'Emit', 'Working', 'Described', 'Measured', 
            'is_out_of_memory', 'explain']
 
 # %% ../../nbs/jobs/00_events.ipynb #26461b69
+import os
 import re
 import traceback
 from collections.abc import Callable
@@ -88,6 +89,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
+def _without_own_folders(text: str) -> str:
+    "A reason ends up in files that are shared, and a path may name its user."
+    for folder, short in ((os.getcwd(), ""), (os.path.expanduser("~"), f"~{os.sep}")):
+        if folder != os.sep:
+            text = re.sub(rf"(?<![\w.-]){re.escape(folder + os.sep)}", short.replace("\\", r"\\"), text)
+    return text
+
+
 def explain(error: BaseException, inputs: str | None = None) -> BenchmarkError:
     "Any exception as a `BenchmarkError`, which holds none of the frames, and so none of the tensors."
     if isinstance(error, BenchmarkError):
@@ -95,7 +104,7 @@ def explain(error: BaseException, inputs: str | None = None) -> BenchmarkError:
     line = where(traceback.extract_tb(error.__traceback__))
     if isinstance(error, SystemExit):
         return BenchmarkError(f"The model called sys.exit({error.code!r}) at {line}.", "crashed")
-    text = str(error).strip().rstrip(".")
+    text = _without_own_folders(str(error).strip().rstrip("."))
     if len(text) > _LONGEST_MESSAGE:  # TorchScript and the compilers put the cause last
         text = f"{text[: _LONGEST_MESSAGE // 2]} ... {text[-_LONGEST_MESSAGE // 2 :]}"
     reason = f"{type(error).__name__}: {text}. Raised at {line}"

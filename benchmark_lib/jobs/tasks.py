@@ -149,9 +149,9 @@ def _size_after_a_call(session: Session, record: SizeRecord) -> SizeRecord | Non
             if "warm" not in session.stages:
                 step.call()
             coverage_of(step)
-    step = session.stages.get("place")
-    if not isinstance(step, Step) or isinstance(step.model, ModelFile):
+    if not isinstance(session.stages.get("place"), Step) or isinstance(session.subject.model, ModelFile):
         return None
+    step = session.stages["place"]
     if any(coverage.uses_hidden_parameters for key, coverage in step.memo.coverage.items() if key[1]):
         return without_hidden_parameters(record)
     if count_parameter_tensors(step.model) > step.memo.parameters_at_start:

@@ -223,7 +223,7 @@ def batch_dim(
 # %% ../../nbs/profilers/22_batch.ipynb #2b875c99
 def _without_last(sample: Inputs, count: int) -> Inputs:
     def cut(value: Any) -> Any:
-        is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0)
+        is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
         return value[:-1] if is_sequence and len(value) == count else value
 
     return Inputs(*map(cut, sample.args), **{name: cut(value) for name, value in sample.kwargs.items()})

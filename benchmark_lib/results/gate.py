@@ -143,17 +143,19 @@ def _regressions(result: BenchmarkResult, baseline: BenchmarkResult, tolerance: 
     "Without a `tolerance`, only the exact figures are held."
     now = result._table()
     # Under another torch or thread count, the yardstick would hide the very change that is being looked for.
-    has_same_conditions = not _differences(result, baseline)
+    changed = _differences(result, baseline)
     for key, old in _held(result, baseline, with_timings=tolerance is not None).items():
         new = now.get(key)
         if new is None:
             finding: Finding | None = Finding(f"{key} is in the baseline, but was not measured.")
         elif isnan(new.value):
             finding = _finding_of(Violation("missing", key, new, old.value))
+        elif tolerance is not None and "inputs" in changed and old.metric != "size":
+            continue  # the baseline is no evidence, which is said once
         elif old.figure.gate == "exact":
             finding = _on_count(key, new, old)
         else:
-            slowdown = new.record._machine_slowdown(old.record) if has_same_conditions else 1
+            slowdown = new.record._machine_slowdown(old.record) if not changed else 1
             finding = _on_timing(key, new, old, tolerance or 0, slowdown)
         if finding:
             yield finding

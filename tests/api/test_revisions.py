@@ -292,13 +292,15 @@ def test_each_side_writes_only_to_its_own_copy(widths, repository, tmp_path, mon
         ("open(ROOT / 'last.pt', 'w')", "pass", "writes to last.pt in your working tree"),
         ("pass", "torch.save(x, ROOT / 'last.pt')", "writes to last.pt in your working tree"),
         ("from safetensors.torch import save_file; save_file({}, ROOT / 'last.pt')", "pass", "writes to last.pt"),
+        ("pass", "import safetensors.torch as st; st.save_file({}, ROOT / 'last.pt')", "writes to last.pt"),
+        ("import sqlite3; sqlite3.connect(ROOT / 'last.pt')", "pass", "opens your own database last.pt"),
         ("subprocess.run(['rm', ROOT / 'last.pt'])", "pass", "runs a command on last.pt"),
         ("torch.save(0, ROOT.parent / 'elsewhere.pt')", "pass", "overwrites .*elsewhere.pt"),
         ("(ROOT / 'config.txt').read_text()", "pass", "reads the working tree's config.txt"),
     ],
 )
 def test_an_absolute_path_to_the_users_files_is_refused(building, calling, says, widths, repository, tmp_path):
-    if "safetensors" in building:
+    if "safetensors" in building + calling:
         pytest.importorskip("safetensors")
     bench = sized(f"ROOT = Path({str(repository)!r})\nwidth = 2\n{building}", calling)
     commit({"bench.py": bench, "config.txt": "old"})
@@ -352,11 +354,23 @@ def test_an_extension_whose_source_changed_is_refused_until_each_side_builds_it(
     commit({"bench.py": sized("width = ctypes.CDLL('./fast.so').width()"), "ops.c": source.format(2)})
     write({"ops.c": source.format(30)})
     subprocess.run(compiling.split(), check=True)
-    with pytest.raises(ValueError, match="ops.c differs .* used fast.so.*prepare="):
+    with pytest.raises(ValueError, match="ops.c differs .* and fast.so.*prepare="):
         widths()
     assert widths(prepare=compiling) == [2, 30]
     with pytest.raises(ValueError, match="ended with 3:\nno compiler"):
         widths(prepare="echo no compiler; exit 3")
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize("changed", [{"sizes.table": "30"}, {"make.sh": "cc -DMORE=9 -shared -fPIC -o $1 ops.c"}])
+def test_an_extension_is_refused_if_what_it_includes_or_how_it_is_compiled_has_changed(changed, widths):
+    files = {"ops.c": 'int width(void) { return MORE +\n#include "sizes.table"\n; }', "sizes.table": "2"}
+    files["make.sh"] = "cc -DMORE=0 -shared -fPIC -o $1 ops.c"
+    commit({"bench.py": sized("width = ctypes.CDLL('./fast.so').width()"), **files})
+    write(changed)
+    subprocess.run(["sh", "make.sh", "fast.so"], check=True)
+    with pytest.raises(ValueError, match=f"{[*changed][0]} differs .* and fast.so"):
+        widths()
 
 
 def test_a_generated_file_is_refused_only_if_what_makes_it_has_changed(widths):
@@ -366,7 +380,7 @@ def test_a_generated_file_is_refused_only_if_what_makes_it_has_changed(widths):
     write({"table.txt": "2", "plots.py": "print()", "README": "Run generate.py for table.txt."})
     assert widths() == [2, 2]
     write({"generate.py": generator.format(30)})
-    with pytest.raises(ValueError, match="generate.py differs .* used table.txt"):
+    with pytest.raises(ValueError, match="generate.py differs .* and table.txt"):
         widths()
     assert widths(prepare="python generate.py") == [2, 30]
 
@@ -378,7 +392,7 @@ def test_an_install_under_another_name_is_refused_and_a_namesake_is_left_alone(w
     monkeypatch.syspath_prepend(tmp_path / "site-packages")
     assert widths() == [5, 5]
     write({"lib/sizes.py": "width = 30"})
-    with pytest.raises(ValueError, match="lib/sizes.py differs .* used .*shop/sizes.py"):
+    with pytest.raises(ValueError, match="lib/sizes.py differs .* and .*shop/sizes.py"):
         widths()
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import mlp, segfault, with_warnings
+from safetensors import safe_open
 from torch import nn
 
 import benchmark_lib as bl
@@ -365,6 +366,25 @@ def width_from_native_code():
     return len(load_file("weights.safetensors")["weight"])
 
 
+def width_straight_from_native_code():
+    with safe_open("weights.safetensors", "pt") as file:
+        return len(file.get_tensor("weight"))
+
+
+def width_of_a_checkpoint():
+    from transformers import GPT2Model
+
+    return int(GPT2Model.from_pretrained("checkpoint").ln_f.weight[0].item())
+
+
+def save_a_checkpoint(width):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    model = transformers.GPT2Model(transformers.GPT2Config(vocab_size=4, n_embd=2, n_layer=1, n_head=1))
+    model.ln_f.weight.data.fill_(width)
+    model.save_pretrained("checkpoint")
+
+
 def save_natively(width):
     pytest.importorskip("safetensors.torch").save_file({"weight": torch.ones(width)}, "weights.safetensors")
 
@@ -382,6 +402,8 @@ SOURCES = {
         lambda width: Path("width.txt").write_text(str(width)),
     ),
     "native reader": (width_from_native_code, save_natively),
+    "native class": (width_straight_from_native_code, save_natively),
+    "checkpoint": (width_of_a_checkpoint, save_a_checkpoint),
     "folder": (lambda: len(os.listdir("shards")), fill_a_folder),
     "file that appears": (lambda: 5 if Path("wide").exists() else 2, lambda width: width == 5 and Path("wide").touch()),
     "variable": (lambda: int(os.getenv("NET_WIDTH")), lambda width: os.environ.update(NET_WIDTH=str(width))),
@@ -389,7 +411,8 @@ SOURCES = {
 
 
 @pytest.mark.parametrize(
-    ("source", "isolate"), [*((name, False) for name in SOURCES), ("file", True), ("variable", True)]
+    ("source", "isolate"),
+    [*((name, False) for name in SOURCES), ("file", True), ("native class", True), ("variable", True)],
 )
 def test_a_point_is_measured_again_when_what_it_read_has_changed(source, isolate, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -36,6 +36,8 @@ def test_a_baseline_from_other_hardware_or_inputs_is_no_evidence(baseline):
     moved = replace(baseline, environment=baseline.environment | {"cpu": "Z80"})
     assert outcome(moved, baseline=baseline) == "inconclusive"
     assert outcome(replace(moved, speed={}), baseline=baseline) == "pass"
+    larger = replace(baseline, setup=baseline.setup | {"inputs": "?"}, compute=replace(baseline.compute, macs=10**9))
+    assert outcome(larger, baseline=baseline) == "inconclusive"
     assert (
         outcome(replace(baseline, setup=baseline.setup | {"inputs": "float32[1]"}), baseline=baseline) == "inconclusive"
     )
