@@ -33,7 +33,7 @@ test-newest: $(NEWEST)
 $(NEWEST): .venv/.dev
 	.venv/bin/uv venv --quiet --allow-existing --seed --python .venv/bin/python $@
 	echo torch > $@/overrides.txt
-	.venv/bin/uv pip install --quiet --python $@ --upgrade --overrides $@/overrides.txt --editable ".[dev]"
+	.venv/bin/uv pip install --quiet --python $@ --upgrade --compile-bytecode --overrides $@/overrides.txt --editable ".[dev]"
 
 lint: .venv/.dev
 	.venv/bin/ruff check .

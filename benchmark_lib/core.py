@@ -10,6 +10,7 @@ __all__ = ['has_eager_int8', 'is_quantized', 'ensure_not_replicated', 'ensure_de
 import re
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +60,10 @@ def _cpu_only_kind(part: object) -> str | None:
 
 def has_eager_int8() -> bool:
     "Whether this torch can still convert a model to its own INT8."
-    return hasattr(getattr(getattr(torch, "ao", None), "quantization", None), "quantize_dynamic")
+    try:
+        return hasattr(import_module("torch.ao.quantization"), "quantize_dynamic")
+    except ImportError:
+        return False
 
 
 def is_quantized(model: object) -> bool:

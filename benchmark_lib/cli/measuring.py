@@ -161,7 +161,7 @@ _DEVICE_METRICS = ("speed", "memory", "energy")
 def _devices(arguments: Arguments) -> Reply:
     names = available_devices()
     names += [kind for kind in accelerator_kinds() if not any(name.startswith(kind) for name in names)]
-    result = benchmark(torch.neg, torch.ones(8), metrics=_DEVICE_METRICS, devices=names, max_time=0.05)
+    result = benchmark(torch.neg, torch.ones(8), metrics=_DEVICE_METRICS, devices=names, steps=3, max_time=0.05)
     rows, remarks = [], []
     for name in names:
         records = [getattr(result, metric)[name] for metric in _DEVICE_METRICS]

@@ -122,9 +122,9 @@ class _Search:
                 yield min(lowered, _MARGIN * point.rate_per_s)
 
     def answer(self) -> float:
-        "Once a load has broken the limit, the simulation is believed no further than a real load has kept it."
+        "Once a load has broken the limit, the simulation is believed again only if the latest load bore it out."
         broken = self.broken_rates()
-        if not broken:
+        if not broken or (self.points[-1] not in self.surprises and self.points[-1].rate_per_s not in broken):
             return self.rate_per_s
         kept = [p.rate_per_s for p in self.points if p.p99_ms <= self.limit_ms and p.rate_per_s < min(broken)]
         if kept:

@@ -51,7 +51,7 @@ def summarize_result(result: ResultData) -> Report:
     "The report of one result."
     parts = describe_setup(result.setup)
     timed = [speed for speed in result.speed.values() if speed.status == "ok"]
-    parts += [f"batch of {speed.batch_size}" for speed in timed[:1]] + [describe_run([result])]
+    parts += [f"batch of {speed.batch_size}" for speed in timed[:1] if speed.batch_size > 0] + [describe_run([result])]
     facts = ["Freed memory was kept for reuse while timing."] * any(speed.steady_malloc for speed in timed)
     remarks = remarks_on((device or metric, record) for metric, device, record in result.records())
     return Report(result.name, " · ".join(filter(None, parts)), _tables(result), remarks, facts=facts)

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import mlp, segfault, with_warnings
+from helpers import HAS_TORCHSCRIPT, mlp, segfault, with_warnings
 from safetensors import safe_open
 from torch import nn
 
@@ -307,6 +307,8 @@ VARIANTS = {
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_store_tells_builds_apart_by_whatever_they_hold(name):
+    if name == "traced" and not HAS_TORCHSCRIPT:
+        pytest.skip("this torch has no TorchScript")
     first, again, other = (stable_key(VARIANTS[name](n), loose=True) for n in (1, 1, 2))
     assert first == again != other
 

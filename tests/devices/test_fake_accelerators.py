@@ -14,7 +14,6 @@ from benchmark_lib.backends import onnx
 from benchmark_lib.core import ensure_device_supported
 from benchmark_lib.devices import device as devices
 from benchmark_lib.devices.device import Device
-from benchmark_lib.devices.settings import changed_settings, read_settings
 from benchmark_lib.isolation import worker
 from benchmark_lib.profilers import memory, speed
 from benchmark_lib.profilers.compute import MacCounter
@@ -162,17 +161,18 @@ def test_a_model_on_two_cards_is_unsupported():
             ensure_device_supported(model, "cuda")
 
 
-@pytest.mark.parametrize(("precision", "use_tf32"), [("highest", 0), ("high", 1)])
-def test_onnx_runtime_multiplies_as_precisely_as_torch(precision, use_tf32, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("kinds", "expected", "notes"), [(set(), {"use_tf32": 0}, 0), ({"conv"}, {}, 1), ({"conv", "matmul"}, {}, 0)]
+)
+def test_onnx_runtime_keeps_its_own_tf32_unless_torchs_is_all_off(kinds, expected, notes, monkeypatch, tmp_path):
     runtime, device = mock.MagicMock(), torch.device("cuda:1")
     runtime.InferenceSession().get_providers.return_value = ["CUDAExecutionProvider"]
     monkeypatch.setattr(onnx, "_onnxruntime", lambda: runtime)
-    with changed_settings(**read_settings()):
-        torch.set_float32_matmul_precision(precision)
-        onnx._open_session(tmp_path, "CUDAExecutionProvider", device)
-        doubts = onnx._precision_doubts(torch.nn.Conv1d(1, 1, 1), "CUDAExecutionProvider")
+    monkeypatch.setattr(onnx, "tf32_kinds", lambda place: kinds)
+    onnx._open_session(tmp_path, "CUDAExecutionProvider", device)
     ((_, options),) = runtime.InferenceSession.call_args.kwargs["providers"]
-    assert options == {"device_id": 1, "use_tf32": use_tf32} and len(doubts) == 1 - use_tf32
+    assert options == {"device_id": 1, **expected}
+    assert len(onnx._precision_notes("CUDAExecutionProvider", device)) == notes
 
 
 def plain_backward_macs(module, x):
