@@ -19,7 +19,6 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 from weakref import ProxyTypes
 
-import torch
 from torch import Tensor, nn
 
 from ..base.origins import is_user_function, is_user_module
