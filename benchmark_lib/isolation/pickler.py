@@ -73,14 +73,20 @@ def _is_found_by_name(function: FunctionType) -> bool:
     return False
 
 
+_IS_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+
+
 def _address_of_native(cls: type) -> tuple[ModuleType, str] | None:
-    "Where a class that is written in C or Rust can be found, if that is not where it says."
+    "Where a library's class that is written in C or Rust can be found, if that is not where it says."
+    if not cls.__flags__ & _IS_HEAP_TYPE:  # pickling knows Python's own types
+        return None
     if getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls:
         return None
     if not any(type(member) is MethodDescriptorType and member.__objclass__ is cls for member in vars(cls).values()):
         return None
     for name, module in list(sys.modules.items()):
-        if getattr(module, "__dict__", {}).get(cls.__name__) is cls and not is_user_module(name):
+        is_there = getattr(module, "__dict__", {}).get(cls.__name__) is cls
+        if is_there and not is_user_module(name) and name.partition(".")[0] not in sys.stdlib_module_names:
             return module, cls.__name__
     return None
 
