@@ -11,6 +11,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -75,7 +76,7 @@ def _why_none(forecast: Forecast, limit_ms: float) -> str:
 _MOST_LOADS = 4
 _LOAD_REQUESTS = 3000
 _BROKEN = 1.15  # times the limit, which is more than chance gives at the true rate
-_MARGIN = 0.98  # or the next load would miss by a hair as well
+_MARGIN = 0.975  # about what a short load can tell apart
 
 
 @dataclass
@@ -113,18 +114,18 @@ class _Search:
 
     def _ceilings(self) -> Iterator[float]:
         "For each load that missed the limit, the most that the answer may be."
-        for earlier, rate_per_s in enumerate(self.broken_rates()):
+        unexplained = [point.rate_per_s for point in self.surprises if point.rate_per_s in self.broken_rates()]
+        for earlier, rate_per_s in enumerate(unexplained):
             yield rate_per_s * (0.5 if earlier else 0.9)
         for point in self.points:
-            if self.limit_ms < point.p99_ms <= _BROKEN * self.limit_ms:
-                expected_ms = p99_of(self.forecast.latencies_s(point.rate_per_s))
-                lowered = self.forecast.highest_rate(_MARGIN * expected_ms * self.limit_ms / point.p99_ms)
-                yield min(lowered, _MARGIN * point.rate_per_s)
+            if point.p99_ms > self.limit_ms:
+                yield _MARGIN * point.rate_per_s
 
     def answer(self) -> float:
-        "Once a load has broken the limit, the simulation is believed again only if the latest load bore it out."
+        "Once a load has broken the limit, the simulation is believed only if a load has borne it out since it erred."
         broken = self.broken_rates()
-        if not broken or (self.points[-1] not in self.surprises and self.points[-1].rate_per_s not in broken):
+        since_it_erred = takewhile(lambda point: point not in self.surprises, reversed(self.points))
+        if not broken or any(point.rate_per_s not in broken for point in since_it_erred):
             return self.rate_per_s
         kept = [p.rate_per_s for p in self.points if p.p99_ms <= self.limit_ms and p.rate_per_s < min(broken)]
         if kept:
