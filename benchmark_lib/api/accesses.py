@@ -226,7 +226,8 @@ def _on_users_return(frame: FrameType, event: str, argument: object) -> None:
     if event == "return":
         named = [frame.f_globals.get(name) for name in frame.f_code.co_names]
         for path in _paths_among([*frame.f_code.co_consts, *frame.f_locals.values(), *named]):
-            report("mention", path, frame)
+            if os.path.isfile(path):
+                report("mention", path, frame)
 
 
 def _on_call(frame: FrameType, event: str, argument: object) -> Any:
