@@ -9,7 +9,7 @@ demo: .venv/.demo
 
 # Two processes share two cores, so their threads must sleep when idle and not spin.
 IN_PARALLEL = OMP_WAIT_POLICY=passive $(VENV)/bin/pytest -q -n 2 --dist loadfile
-QUICK = $(addprefix tests/,api/test_benchmark.py api/test_compare.py api/test_extend.py core files jobs results views \
+QUICK = $(addprefix tests/,questions/test_benchmark.py questions/test_compare.py questions/test_extend.py core data engine questions/test_gate.py views \
 	profilers/test_counting.py profilers/test_layers.py)
 
 quick: .venv/.dev

@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 
-from .backends.aot_inductor import AotInductor
-from .backends.base import Backend, Eager
-from .backends.compiled import Compile
-from .backends.cuda_graph import CudaGraph
-from .backends.onnx import OnnxRuntime
-from .backends.openvino import OpenVino
 from .base.carbon import grid_of
 from .base.checks import check_choice, check_count, check_positive, one_or_many
 from .devices.device import CPU, Device, default_devices
+from .runtimes.aot_inductor import AotInductor
+from .runtimes.backend import Backend, Eager
+from .runtimes.compiled import Compile
+from .runtimes.cuda_graph import CudaGraph
+from .runtimes.onnx import OnnxRuntime
+from .runtimes.openvino import OpenVino
 from .workloads.work import PRECISIONS, Inference, Workload
 
 # %% ../nbs/01_options.ipynb #5d93b1dd

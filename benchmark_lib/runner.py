@@ -22,22 +22,22 @@ import torch
 from .base.errors import BenchmarkError, Status, UnsupportedDeviceError, warn
 from .base.progress import Progress
 from .base.units import MIB, format_bytes, format_count
+from .data.metrics import METRICS
+from .data.record import Record
 from .devices.device import CPU, Device
 from .devices.environment import describe_environment
-from .isolation.placeholders import UnsendableError
-from .isolation.watch import run_at_once
-from .jobs.events import PARTNER_LOST, Described, Event, Failed, Measured, NeedsReplicas, Working
-from .jobs.job import Job, run_job
-from .jobs.placement import is_on_meta
-from .jobs.subject import Subject
-from .jobs.tasks import Measure, Replica, Task
+from .engine.events import PARTNER_LOST, Described, Event, Failed, Measured, NeedsReplicas, Working
+from .engine.isolation.placeholders import UnsendableError
+from .engine.isolation.watch import run_at_once
+from .engine.job import Job, run_job
+from .engine.placement import is_on_meta
+from .engine.subject import Subject
+from .engine.tasks import Measure, Replica, Task
 from .options import Options, Policy
-from .profilers.step import Metric
-from .records.metrics import METRICS
-from .records.record import Record
-from .results.result import BenchmarkResult
-from .sensors.crew import Crew
+from .questions.measure.result import BenchmarkResult
 from .sensors.host_memory import free_bytes
+from .step.replicas import Replicas
+from .step.step import Metric
 
 # %% ../nbs/02_runner.ipynb #f353a1b6
 Key = tuple[str, str | None]  # a task's name, and its device's name if it belongs to one
@@ -254,7 +254,7 @@ def _run_replicated(recorder: _Recorder, timeout_s: float | None) -> None:
                 "Replicas are worker processes, so they need `isolate=True` and Linux or macOS."
             )
         with tempfile.TemporaryDirectory(prefix="benchmark_lib-") as folder:
-            first, *others = (replace(job, crew=Crew(Path(folder), rank, count)) for rank in range(count))
+            first, *others = (replace(job, crew=Replicas(Path(folder), rank, count)) for rank in range(count))
             rest = [(replace(other, tasks=[Replica()]), recorder.from_replica) for other in others]
             run_at_once([(first, recorder), *rest], timeout_s)
     except BenchmarkError as error:

@@ -13,8 +13,8 @@ from common import header, in_new_process, row, seconds, spin, target
 from torch.utils.benchmark import Timer
 
 import benchmark_lib as bl
-from benchmark_lib.api import selftest
 from benchmark_lib.devices.device import Device
+from benchmark_lib.questions.selftest import selftest
 
 X = torch.ones(1)
 MIB = 2**20

@@ -12,8 +12,8 @@ from torch import nn
 
 import benchmark_lib as bl
 from benchmark_lib.profilers.compute import Compute
-from benchmark_lib.profilers.step import Step
 from benchmark_lib.sensors.host_memory import peak_resident_bytes
+from benchmark_lib.step.step import Step
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 

@@ -36,7 +36,7 @@ def known_answers() -> None:
 
 def cost() -> None:
     from benchmark_lib.devices.device import CPU
-    from benchmark_lib.sensors.ceilings import measure_ceilings
+    from benchmark_lib.questions.diagnose.ceilings import measure_ceilings
 
     header("Cost", "Measured", "Target")
     time_s = seconds(partial(measure_ceilings, CPU, ["float32"]), 3)

@@ -12,7 +12,7 @@ import torch
 from common import header, in_new_process, row, seconds, target
 
 import benchmark_lib as bl
-from benchmark_lib.isolation.server import current_server
+from benchmark_lib.engine.isolation.server import current_server
 from benchmark_lib.sensors.host_memory import peak_resident_bytes
 
 

@@ -16,9 +16,9 @@ from comparing import X, chain
 from torch import nn
 
 import benchmark_lib as bl
-from benchmark_lib.jobs.race import Runner
-from benchmark_lib.profilers.timing import Timer
+from benchmark_lib.questions.compare.race import Runner
 from benchmark_lib.sensors.spinning import Pools
+from benchmark_lib.step.timing import Timer
 
 
 def timed(work):

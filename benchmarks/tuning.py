@@ -21,14 +21,14 @@ from PIL import Image
 from torchvision import transforms
 
 import benchmark_lib as bl
-from benchmark_lib.api.search import Search
-from benchmark_lib.api.trials import Trials
 from benchmark_lib.base.progress import Progress
-from benchmark_lib.jobs.subject import Subject
+from benchmark_lib.engine.subject import Subject
 from benchmark_lib.options import Options
-from benchmark_lib.recipes.catalog import RECIPES
-from benchmark_lib.recipes.compilers import Compiled
-from benchmark_lib.recipes.recipe import Blend, Case
+from benchmark_lib.questions.tune.catalog import RECIPES
+from benchmark_lib.questions.tune.compilers import Compiled
+from benchmark_lib.questions.tune.recipe import Case, Variant
+from benchmark_lib.questions.tune.search import Search
+from benchmark_lib.questions.tune.trials import Trials
 
 EXAMPLES, TIMED, MAX_DROP = 400, 24, 0.03
 PARTS = "plot", "acting", "music", "ending", "dialogue", "pacing", "camera work"
@@ -89,13 +89,13 @@ def exhaustive(model, samples, score, wishes, is_quick: bool) -> tuple[Search, f
     (trials := Trials(subject, case := Case(model, subject.samples), [], score, Progress(False))).try_original()
     able, search = [recipe for recipe in RECIPES if not recipe.obstacle(case)], Search(trials, wishes, float("inf"))
     if is_quick:
-        trials.try_blend(Blend((Compiled(),)))
+        trials.try_blend(Variant((Compiled(),)))
         return search, time.perf_counter() - start_s
     threads, others = ([r for r in able if bool(r.threads(case)) == wanted] for wanted in (True, False))
     for recipes in (group for size in (1, 2, 3) for group in itertools.combinations(others, size)):
-        if all(Blend(recipes[:index]).takes(recipe) for index, recipe in enumerate(recipes)):
-            trials.try_blend(Blend(recipes))
-    trials.try_blend(Blend((*threads, *search.leader().blend.recipes)))
+        if all(Variant(recipes[:index]).takes(recipe) for index, recipe in enumerate(recipes)):
+            trials.try_blend(Variant(recipes))
+    trials.try_blend(Variant((*threads, *search.leader().blend.recipes)))
     return search, time.perf_counter() - start_s
 
 

@@ -24,22 +24,20 @@ website:
         contents: tutorials/*.ipynb
       - section: Reference
         contents:
-          - auto: api
-          - auto: results
+          - auto: questions
           - auto: workloads
-          - auto: backends
+          - auto: runtimes
           - auto: "[0-9]*.ipynb"
       - section: Internals
         contents:
           - auto: base
-          - auto: records
-          - auto: files
+          - auto: data
           - auto: views
           - auto: model
           - auto: devices
           - auto: sensors
-          - auto: recipes
+          - auto: step
+          - auto: ops
           - auto: profilers
-          - auto: jobs
-          - auto: isolation
+          - auto: engine
           - auto: cli

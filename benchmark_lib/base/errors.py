@@ -21,6 +21,7 @@ class BenchmarkError(RuntimeError):
     def __init__(self, message: str, status: Status = "failed") -> None:
         super().__init__(message)
         self.status: Status = status
+        self.reason = message  # `str(error)` would lose the code of a `Note`
 
 
 class UnsupportedDeviceError(BenchmarkError):

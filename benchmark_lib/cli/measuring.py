@@ -15,18 +15,6 @@ from typing import Any
 
 import torch
 
-from ..api.candidates import Candidate
-from ..api.capacity import capacity
-from ..api.compare import compare
-from ..api.compare_backends import compare_backends
-from ..api.diagnose import diagnose
-from ..api.measure import benchmark, profile_layers
-from ..api.naming import load_function, load_model
-from ..api.revisions import compare_revisions
-from ..api.selftest import run_selftest
-from ..api.sweep import sweep
-from ..api.sweep_axes import sweep_batch_sizes, sweep_threads
-from ..api.tune import tune
 from ..base.report import Remark, Report, Table
 from .hubs import is_on_a_hub, load_from_hub
 from benchmark_lib.cli.reading import (
@@ -40,10 +28,22 @@ from benchmark_lib.cli.reading import (
     presenter,
 )
 from .specs import parse_axes, parse_inputs
+from ..data.text import to_json
 from ..devices.device import Device, accelerator_kinds, available_devices, default_devices
-from ..files.text import to_json
 from ..model.model_file import ModelFile
-from ..results.exportable import Exportable
+from ..questions.compare.compare import compare
+from ..questions.compare.compare_backends import compare_backends
+from ..questions.diagnose.diagnose import diagnose
+from ..questions.measure.candidates import Candidate
+from ..questions.measure.measure import benchmark, profile_layers
+from ..questions.revisions.naming import load_function, load_model
+from ..questions.revisions.revisions import compare_revisions
+from ..questions.selftest.selftest import run_selftest
+from ..questions.serve.capacity import capacity
+from ..questions.sweep.axes import sweep_batch_sizes, sweep_threads
+from ..questions.sweep.sweep import sweep
+from ..questions.tune.tune import tune
+from ..views.exportable import Exportable
 from ..workloads.generation import Generation
 from ..workloads.training import Training
 

@@ -10,7 +10,7 @@ from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
 from typing import Any
 
 from ..base.origins import own_version
-from ..records.metrics import METRICS
+from ..data.metrics import METRICS
 
 # %% ../../nbs/cli/01_parser.ipynb #b59ccc39
 _MODEL_HELP = (

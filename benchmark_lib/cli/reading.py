@@ -16,13 +16,13 @@ from typing import Any
 
 from ..base.checks import check_choice
 from ..base.errors import InconclusiveError
-from ..files.format import file_text
-from ..results.comparison import Comparison
-from ..results.decision import Decision
-from ..results.exportable import Exportable
-from ..results.gate import check
-from ..results.loading import load
-from ..results.result import BenchmarkResult
+from ..data.format import file_text
+from ..loading import load
+from ..questions.compare.decision import Decision
+from ..questions.compare.result import Comparison
+from ..questions.gate.gate import check
+from ..questions.measure.result import BenchmarkResult
+from ..views.exportable import Exportable
 
 # %% ../../nbs/cli/02_reading.ipynb #162a61b9
 SUCCESS = 0

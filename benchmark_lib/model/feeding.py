@@ -233,7 +233,7 @@ class Feed:
                 "unsupported",
             )
 
-    def doubts(self) -> list[str]:
+    def notes(self) -> list[str]:
         "Notes on what the calls did to the sample."
         if not self.edited:
             return []

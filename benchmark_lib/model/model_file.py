@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from ..base.errors import UnsupportedDeviceError
+from ..data.metrics import SizeRecord
 from .inputs import Inputs
 from .onnx_file import size_of_onnx, weight_files
-from ..records.metrics import SizeRecord
 
 # %% ../../nbs/model/08_model_file.ipynb #2149ad45
 @dataclass(frozen=True)

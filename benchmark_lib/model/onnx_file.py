@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.errors import BenchmarkError
-from ..records.metrics import SizeRecord
+from ..data.metrics import SizeRecord
 
 # %% ../../nbs/model/12_onnx_file.ipynb #5f45c6b9
 def _onnx() -> Any:

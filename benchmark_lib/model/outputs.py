@@ -19,6 +19,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..data.judgements import NOTHING_TO_COMPARE, Agreement
+from ..data.record import Record
 from benchmark_lib.model.digests import (
     NUMBERS_PER_BLOCK,
     Array,
@@ -29,8 +31,6 @@ from benchmark_lib.model.digests import (
 )
 from .inputs import tensors_in
 from .reach import reachable_tensors
-from ..records.judgements import NOTHING_TO_COMPARE, Agreement
-from ..records.record import Record
 
 # %% ../../nbs/model/04_outputs.ipynb #5a2e63ac
 DEFAULT_RTOL = {None: 1e-3, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 5e-2}

@@ -8,8 +8,8 @@ __all__ = ['figure_rows']
 # %% ../../nbs/views/00_rows.ipynb #56f459cc
 from collections.abc import Sequence
 
-from ..records.record import Record, cell, declarations, shown
-from ..records.table import entries_of
+from ..data.record import Record, cell, declarations, shown
+from ..data.table import entries_of
 
 # %% ../../nbs/views/00_rows.ipynb #48e5812a
 def _ratio(record: Record | None, baseline: Record | None, name: str) -> str:

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from ..base.checks import check_count, one_or_many
 from ..base.errors import BenchmarkError, UnsupportedDeviceError
 from ..base.units import MIB
+from ..data.metrics import EnergyRecord, MemoryRecord, SpeedRecord
+from ..data.record import Record
 from ..devices.device import Device
 from ..model.inputs import Inputs
 from ..model.outputs import caches_in
@@ -24,8 +26,6 @@ from ..model.private.reducers import dynamo_context
 from ..model.probe import attributes_replaced
 from ..model.reach import reachable_tensors
 from ..model.storages import stored_bytes
-from ..records.metrics import EnergyRecord, MemoryRecord, SpeedRecord
-from ..records.record import Record
 from .phases import Phases
 from .work import Forward, Work, Workload, seed_generators
 
@@ -148,7 +148,7 @@ class Generation(Workload):
                 '`generate` bypasses a torch.compile wrapper. Pass the model itself, with `backend="compile"`.'
             )
 
-    def doubts(self, work: Work, sample: Inputs) -> list[str]:
+    def notes(self, work: Work, sample: Inputs) -> list[str]:
         notes = []
         if endings := [name for name in _ENDINGS if name in sample.kwargs]:
             notes.append(

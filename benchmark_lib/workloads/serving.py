@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from ..base.checks import check_count, check_positive
-from ..base.queueing import ALONE
 from ..model.feeding import is_plain
 from benchmark_lib.model.inputs import (
     Inputs,
@@ -23,6 +22,7 @@ from benchmark_lib.model.inputs import (
     map_inputs,
     tensors_in,
 )
+from ..step.queueing import ALONE
 from .work import Inference
 
 # %% ../../nbs/workloads/05_serving.ipynb #0a9d9e09

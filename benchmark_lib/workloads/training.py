@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from ..base.errors import BenchmarkError, UnsupportedDeviceError
 from ..base.units import MIB
 from ..core import is_quantized
+from ..data.metrics import MemoryRecord, SpeedRecord
+from ..data.record import Record
 from ..devices.device import Device
 from ..model.inputs import Inputs, copy_to, describe_inputs, map_tensors, tensors_in
 from ..model.reach import reachable_tensors, root_modules
 from ..model.storages import stored_bytes
-from ..records.metrics import MemoryRecord, SpeedRecord
-from ..records.record import Record
 from .phases import Phases
 from .work import Forward, Work, Workload
 

@@ -15,10 +15,10 @@ from typing import Any, ClassVar
 
 import torch
 
+from ..data.record import Record
 from ..devices.device import CPU, Device
 from ..model.inputs import Inputs
 from ..model.reach import root_modules
-from ..records.record import Record
 
 # %% ../../nbs/workloads/00_work.ipynb #4cdbbafc
 Forward = Callable[..., Any]
@@ -111,7 +111,7 @@ class Listener(ABC):
         "What it adds to the speed record."
         return {}
 
-    def doubts(self) -> list[str]:
+    def notes(self) -> list[str]:
         "Notes on the timing, from what it saw."
         return []
 
@@ -126,7 +126,7 @@ class Workload(ABC):
     def ensure_supported(self, model: Forward) -> None:  # noqa: B027 (most workloads suit any model)
         "Raise if `model` cannot do this on any device."
 
-    def doubts(self, work: Work, sample: Inputs) -> list[str]:
+    def notes(self, work: Work, sample: Inputs) -> list[str]:
         "Notes on how the step differs from what the user may expect."
         return []
 

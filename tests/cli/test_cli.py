@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import benchmark_lib as bl
-from benchmark_lib.api import selftest
 from benchmark_lib.cli.commands import main
+from benchmark_lib.questions.selftest import selftest
 
 MODELS = """
 import ctypes, os, torch

@@ -10,16 +10,16 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import benchmark_lib as bl
-from benchmark_lib.backends import onnx
 from benchmark_lib.core import ensure_device_supported
 from benchmark_lib.devices import device as devices
 from benchmark_lib.devices.device import Device
-from benchmark_lib.isolation import worker
+from benchmark_lib.engine.isolation import worker
+from benchmark_lib.ops.formulas import formula_for
 from benchmark_lib.profilers import memory, speed
 from benchmark_lib.profilers.compute import MacCounter
-from benchmark_lib.profilers.formulas import formula_for
-from benchmark_lib.profilers.step import Step
+from benchmark_lib.runtimes import onnx
 from benchmark_lib.sensors import kineto
+from benchmark_lib.step.step import Step
 
 MIB = 2**20
 
@@ -34,7 +34,7 @@ def cuda(monkeypatch):
     absent = SimpleNamespace(device_count=lambda: 0)
     monkeypatch.setattr(devices, "_backend", lambda kind: fake if kind == "cuda" else absent)
     monkeypatch.setattr(Device, "torch_device", torch.device("cpu"))
-    monkeypatch.setattr(speed, "card_doubts", lambda device, in_worker=False: [])
+    monkeypatch.setattr(speed, "card_notes", lambda device, in_worker=False: [])
     monkeypatch.setattr(torch.profiler, "supported_activities", lambda: {torch.profiler.ProfilerActivity.CUDA})
     return fake
 

@@ -8,11 +8,11 @@ from torch.ao import quantization
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import benchmark_lib as bl
-from benchmark_lib.api import selftest
 from benchmark_lib.core import device_supported
 from benchmark_lib.devices.device import Device
 from benchmark_lib.devices.settings import changed_settings
 from benchmark_lib.extend import Backend
+from benchmark_lib.questions.selftest import selftest
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20

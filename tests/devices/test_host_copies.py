@@ -8,11 +8,11 @@ from torch import nn
 
 import benchmark_lib as bl
 from benchmark_lib.devices.device import Device
-from benchmark_lib.jobs.preserve import preserved_model
+from benchmark_lib.engine.preserve import preserved_model
 from benchmark_lib.model import feeding
 from benchmark_lib.model.inputs import map_inputs
-from benchmark_lib.profilers.step import Step
 from benchmark_lib.sensors.kineto import host_allocations
+from benchmark_lib.step.step import Step
 
 
 class HostCopies:

@@ -60,7 +60,7 @@ def test_each_workload_and_backend_runs_on_the_cpu(run_with_card):
 
 def test_a_server_that_is_spoiled_from_the_start_has_its_workers_start_afresh(run_with_card):
     run_with_card("""
-        from benchmark_lib.isolation import server
+        from benchmark_lib.engine.isolation import server
 
         def spoiled(*arguments, command=server.python_command):
             *interpreter, code = command(*arguments)

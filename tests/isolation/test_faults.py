@@ -18,7 +18,7 @@ import torch
 from helpers import QUICK, all_finite, all_nan, mlp, quick_benchmark, segfault
 
 import benchmark_lib as bl
-from benchmark_lib.isolation import server, watch
+from benchmark_lib.engine.isolation import server, watch
 
 X = torch.ones(1, 16)
 

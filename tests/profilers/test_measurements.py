@@ -20,10 +20,10 @@ from torch import nn
 import benchmark_lib as bl
 from benchmark_lib.devices.device import Device
 from benchmark_lib.profilers import energy
-from benchmark_lib.profilers.step import Step
-from benchmark_lib.profilers.timing import Timer, sample_until_tight
 from benchmark_lib.sensors import cpu_power, nvml
 from benchmark_lib.sensors.host_memory import free_bytes
+from benchmark_lib.step.step import Step
+from benchmark_lib.step.timing import Timer, sample_until_tight
 
 MIB = 2**20
 X = torch.ones(2, 16)
@@ -284,8 +284,8 @@ def test_a_throttled_or_shared_card_gets_notes(card):
     ours = [SimpleNamespace(pid=pid) for pid in (os.getpid(), psutil.Process().ppid())]
     card.nvmlDeviceGetComputeRunningProcesses.return_value = ours
     card.nvmlDeviceGetCurrentClocksEventReasons.return_value = pynvml.nvmlClocksEventReasonGpuIdle
-    assert nvml.card_doubts(Device.parse("cuda")) == []
+    assert nvml.card_notes(Device.parse("cuda")) == []
     ours.append(SimpleNamespace(pid=math.inf))
     card.nvmlDeviceGetCurrentClocksEventReasons.return_value = pynvml.nvmlClocksEventReasonSwPowerCap
-    shared, throttled = nvml.card_doubts(Device.parse("cuda"))
+    shared, throttled = nvml.card_notes(Device.parse("cuda"))
     assert shared.startswith("1 other") and "power cap" in throttled

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import benchmark_lib as bl
-from benchmark_lib.profilers.coverage import coverage_of
-from benchmark_lib.profilers.step import Step
+from benchmark_lib.ops.coverage import coverage_of
+from benchmark_lib.step.step import Step
 
 BODY = nn.Linear(32, 32).requires_grad_(False)
 BODY_MACS = 4 * 32 * 32

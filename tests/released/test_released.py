@@ -8,7 +8,7 @@ import pytest
 import released_calls
 import torch
 
-from benchmark_lib.api.plan import Plan
+from benchmark_lib.questions.sweep.plan import Plan
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RELEASED = json.loads((FIXTURES / "released.0.1.0.json").read_text())

@@ -11,9 +11,9 @@ from simulated_device import BUSY_WATTS, IDLE_WATTS
 from torch import nn
 
 import benchmark_lib as bl
-from benchmark_lib.api import selftest
 from benchmark_lib.cli.commands import main
 from benchmark_lib.devices.device import Device
+from benchmark_lib.questions.selftest import selftest
 
 MIB = 2**20
 X = torch.ones(2, 16)

@@ -16,17 +16,17 @@ from helpers import QUICK, mlp
 from torch import nn
 
 import benchmark_lib as bl
-from benchmark_lib.api.search import Search
-from benchmark_lib.backends import cuda_graph
 from benchmark_lib.devices.device import Device
 from benchmark_lib.devices.settings import changed_settings, read_settings
 from benchmark_lib.extend import Backend, Step
 from benchmark_lib.options import Setup
-from benchmark_lib.profilers.op_times import apportion, take_rounds
-from benchmark_lib.profilers.traffic import Census
-from benchmark_lib.recipes.compilers import Compiled
-from benchmark_lib.recipes.recipe import Blend, Case
-from benchmark_lib.sensors import ceilings
+from benchmark_lib.questions.diagnose import ceilings
+from benchmark_lib.questions.diagnose.op_times import apportion, take_rounds
+from benchmark_lib.questions.diagnose.traffic import Census
+from benchmark_lib.questions.tune.compilers import Compiled
+from benchmark_lib.questions.tune.recipe import Case, Variant
+from benchmark_lib.questions.tune.search import Search
+from benchmark_lib.runtimes import cuda_graph
 
 X = torch.ones(2, 16)
 
@@ -52,7 +52,7 @@ class TestOnTheSimulatedDevice(Faults, Workloads):
 def ampere(monkeypatch):
     properties = SimpleNamespace(**vars(torch.sim.get_device_properties()), major=8)
     monkeypatch.setattr(torch.sim, "get_device_properties", lambda index=0: properties)
-    monkeypatch.setattr("benchmark_lib.api.diagnose._CEILINGS", {})
+    monkeypatch.setattr("benchmark_lib.questions.diagnose.diagnose._CEILINGS", {})
 
 
 def test_convolutions_are_held_against_the_tf32_ceiling(ampere, card, monkeypatch):
@@ -81,7 +81,7 @@ def test_convolutions_are_held_against_the_tf32_ceiling(ampere, card, monkeypatc
     search = Search(SimpleNamespace(case=case, done={}), SimpleNamespace(by="speed_sim_p50_ms", limits={}), 0)
     for lead, is_hopeless in ((1, False), (10, True)):
         monkeypatch.setattr(search, "lead", partial(float, lead))
-        assert bool(search._hopeless(Blend((Compiled(),)))) == is_hopeless
+        assert bool(search._hopeless(Variant((Compiled(),)))) == is_hopeless
 
 
 @pytest.mark.parametrize(

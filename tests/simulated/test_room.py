@@ -11,7 +11,7 @@ from helpers import QUICK, segfault, with_warnings
 from torch import nn
 
 import benchmark_lib as bl
-from benchmark_lib.api import largest_batch
+from benchmark_lib.questions.fit import largest_batch
 
 MIB = 2**20
 ONE_CALL = {"steps": 1, "warmup": 0}
@@ -64,8 +64,8 @@ def test_a_batch_sweep_has_the_room_beside_one_copy():
 
 
 def test_tune_needs_room_for_the_original_and_one_candidate(monkeypatch):
-    from benchmark_lib.api import tune
-    from benchmark_lib.recipes.conversions import Bf16
+    from benchmark_lib.questions.tune import tune
+    from benchmark_lib.questions.tune.conversions import Bf16
 
     monkeypatch.setattr(tune, "RECIPES", [Bf16()])
     monkeypatch.setattr(tune, "_diagnosis", lambda *_: None)

@@ -8,7 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import benchmark_lib as bl
-from benchmark_lib.records.metrics import SpeedRecord
+from benchmark_lib.data.metrics import SpeedRecord
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 NASTY = "=1+1 | <script>x</script> [a](b) ![c](d) **e** _f_ `g` $\\h$ &amp;\n# i ~~j~~"

@@ -1,0 +1,165 @@
+"""How a runtime is set up and called, and the size that stands beside its latency."""
+
+import gc
+import math
+import os
+
+import numpy as np
+import pytest
+import torch
+from helpers import QUICK, mlp, quick_benchmark
+from onnx_files import onnx, product, save
+from torch import nn
+
+import benchmark_lib as bl
+from benchmark_lib.extend import Backend
+from benchmark_lib.options import Setup
+from benchmark_lib.questions.tune.exports import Onnx, OnnxInt8, Vino
+from benchmark_lib.questions.tune.recipe import Case, Variant
+from benchmark_lib.runtimes import onnx as backend
+
+pytest.importorskip("onnxruntime")
+CPU = torch.device("cpu")
+X = torch.ones(2, 64)
+
+
+def test_each_call_on_a_binding_keeps_its_own_outputs(tmp_path):
+    session = backend._open_session(product(tmp_path / "net.onnx"), "CPUExecutionProvider", CPU)
+    bindings = []
+    make_binding = session.io_binding
+    session.io_binding = lambda: bindings.append(make_binding()) or bindings[-1]
+    x = X.clone()
+    call = backend._bind_on_device(session, {"x": x}, CPU)
+    first = call()
+    x *= 2
+    second = call()
+    assert [len(binding.get_outputs()) for binding in bindings] == [1, 1]  # none was cleared under its outputs
+    del bindings[:], call
+    gc.collect()
+    assert [next(iter(outputs)).unique().item() for outputs in (first, second)] == [64, 128]
+
+
+@pytest.mark.gpu
+def test_outputs_on_a_card_outlive_later_calls(tmp_path):
+    if "CUDAExecutionProvider" not in backend._onnxruntime().get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+    card = torch.device("cuda:0")
+    session = backend._open_session(product(tmp_path / "net.onnx"), "CUDAExecutionProvider", card)
+    x = X.to(card)
+    call = backend._bind(session, {"x": x}, card)
+    outputs = [call(), x.mul_(2), call()][::2]
+    del call
+    gc.collect()
+    assert [(y.device, y.unique().item()) for (y,) in outputs] == [(card, 64), (card, 128)]
+
+
+class Recurrence(nn.Linear):
+    def forward(self, x):
+        state = x[0]
+        for row in range(1, len(x)):
+            state = super().forward(state) + x[row]
+        return state
+
+
+@pytest.mark.parametrize("name", ["onnxruntime", "aot_inductor"])
+def test_an_export_that_fixes_a_varying_size_is_refused(name):
+    samples = bl.Samples([torch.ones(2, 4), torch.ones(3, 4)])
+    with pytest.raises(bl.UnsupportedDeviceError, match="export fixed dimension 0 of `input_0` at 2"):
+        bl.measure_speed(Recurrence(4, 4), samples, backend=name, isolate=False)
+
+
+def test_a_file_that_fails_on_a_later_sample_names_that_one(tmp_path):
+    samples = bl.Samples([X, torch.ones(2, 63)])
+    with pytest.raises(bl.BenchmarkError, match=r"fails on \(float32\[2, 63\]\)"):
+        bl.measure_speed(product(tmp_path / "net.onnx"), samples, isolate=False)
+
+
+@pytest.mark.parametrize("threads", [None, 3])
+def test_a_session_has_the_runtimes_own_settings_and_the_threads_that_were_asked_for(threads, tmp_path, monkeypatch):
+    sessions = []
+    open_session = backend._open_session
+    monkeypatch.setattr(backend, "_open_session", lambda *args: sessions.append(open_session(*args)) or sessions[-1])
+    speed = bl.measure_speed(product(tmp_path / "net.onnx"), X, threads=threads, max_time=0.5, isolate=False)
+    options = sessions[0].get_session_options()
+    assert options.intra_op_num_threads == (threads or 0)
+    assert math.isnan(speed.yardstick_ms)  # no torch op ran between its calls
+    with pytest.raises(RuntimeError):  # there is no such entry
+        options.get_session_config_entry("session.force_spinning_stop")
+
+
+@pytest.mark.parametrize("recipe", [Onnx(), Vino()], ids=lambda recipe: recipe.name)
+def test_a_recipe_sets_a_runtimes_threads_only_when_asked(recipe):
+    usual, three = (Variant((recipe,)).code(Case(mlp(64), [bl.Inputs(X)], setup=Setup(threads=n))) for n in (None, 3))
+    assert "spinning" not in usual and "PINNING" not in usual and "get_num_threads" not in usual
+    assert "intra_op_num_threads = 3" in three or "'INFERENCE_NUM_THREADS': 3" in three
+
+
+def test_the_size_beside_an_int8_latency_is_the_int8_files(tmp_path):
+    source = product(tmp_path / "float.onnx")
+    int8 = bl.OnnxRuntime(quantize="int8", keep=tmp_path / "int8.onnx")
+    result, _ = quick_benchmark(source, X, backend=int8, metrics=("size", "speed", "memory"), isolate=False)
+    assert (result.size.num_params, result.size.weight_bytes) == (4096, 4096 + 4 + 1)
+    assert result.memory["cpu"].weights_mib * 2**20 == result.size.weight_bytes
+    assert result.size.disk_bytes == os.path.getsize(int8.keep)
+    with pytest.raises(bl.BenchmarkError, match="needs a sample"):
+        bl.measure_size(source, backend=int8, isolate=False)
+
+
+def test_a_comparison_chooses_by_the_size_that_runs_and_exports_once(monkeypatch):
+    exports = []
+    export = backend.export_to_onnx
+    monkeypatch.setattr(backend, "export_to_onnx", lambda *args: exports.append(export(*args)))
+    candidates = {"float": mlp(64), "int8": bl.Candidate(mlp(64), backend=bl.OnnxRuntime(quantize="int8"))}
+    found = bl.compare(candidates, X, metrics=("size", "speed"), devices="cpu", isolate=False, **QUICK)
+    assert found.results["int8"].size.num_params == found.results["float"].size.num_params and len(exports) == 1
+    assert found.choose({"size_disk_bytes": 12_000}).name == found.choose(by="size_weight_bytes").name == "int8"
+
+
+def test_tune_holds_an_int8_export_to_a_limit_on_size(monkeypatch):
+    monkeypatch.setattr("benchmark_lib.questions.tune.tune.RECIPES", [OnnxInt8()])
+    monkeypatch.setattr("benchmark_lib.questions.tune.trials.Trials.race_s", lambda *_, **__: 0.05)
+    decision = bl.tune(mlp(64), X, limits={"size_weight_bytes": 6000}, threads=1, isolate=False)
+    assert decision.name == "ONNX Runtime int8"
+    assert decision.comparison.results[decision.name].size.bytes_by_dtype["int8"] >= 64 * 68
+
+
+class Halved(Backend):
+    name = "halved"
+
+    def prepare(self, model, samples, device):
+        model.bfloat16()
+        return lambda x: model(x.bfloat16())
+
+
+class Hidden(Backend):
+    name, rounds_to = "hidden", "int8"
+
+    def prepare(self, model, samples, device):
+        return torch.neg
+
+
+def test_a_users_backend_shows_the_weights_that_it_made_or_none():
+    halved, _ = quick_benchmark(mlp(64), X, backend=Halved(), metrics=("size", "memory"), isolate=False)
+    assert halved.size.weight_bytes == halved.memory["cpu"].weights_mib * 2**20 == 2 * 4420
+    hidden = bl.benchmark(mlp(64), X, backend=Hidden(), metrics="size", isolate=False).size
+    assert math.isnan(hidden.weight_bytes) and "does not show" in hidden.reason
+
+
+def test_an_onnx_files_size_follows_branches_links_and_zero_points(tmp_path):
+    def branch(name):
+        stored = np.full((64, 64), 128, np.uint8)
+        stored[:16] = 0
+        parts = {name: stored, f"{name}_scale": np.ones(64, np.float32), f"{name}_zero": np.full(64, 128, np.uint8)}
+        weights = [onnx.numpy_helper.from_array(values, key) for key, values in parts.items()]
+        node = onnx.helper.make_node("DequantizeLinear", list(parts), [f"{name}_wide"])
+        return onnx.helper.make_graph([node], name, [], [], weights)
+
+    node = onnx.helper.make_node("If", ["x"], ["y"], then_branch=branch("a"), else_branch=branch("b"))
+    path = save(tmp_path / "net.onnx", [node], [], 64, save_as_external_data=True, location="net.data")
+    (tmp_path / "net.data").rename(tmp_path / "blob")
+    (tmp_path / "net.data").symlink_to("blob")
+    size = bl.measure_size(path, isolate=False)
+    assert (size.num_params, size.weight_bytes, size.sparsity) == (2 * 4096, 2 * (4096 + 5 * 64), 0.75)
+    path.write_bytes(b"")
+    with pytest.raises(bl.BenchmarkError, match="no graph"):
+        bl.measure_size(path, isolate=False)
