@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from ...data.record import Record
 from ...engine.session import Session
-from ...engine.tasks import OnSubject, Race, Task
+from ...engine.tasks import OnSubject, Task
 from ...model.outputs import agreement_of, outputs_of
 from ...model.probe import attributes_replaced
 from ...model.reach import named_modules
+from ..compare.heats import Race
 from ...step.step import Step
 from ...step.timing import shuffled
 from ...workloads.work import Forward
