@@ -7,11 +7,11 @@ __all__ = ['Exportable', 'frame_of']
 
 # %% ../../nbs/views/03_exportable.ipynb #00aadd6c
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from ..base.report import Report
 from ..data.exports import write_csv, write_github_benchmark
-from ..data.format import file_text
+from ..data.format import decode, encode, file_text
 from ..data.text import LARGEST_FILE_BYTES, FilePath, write_atomically
 from .page import page_of
 
@@ -19,15 +19,36 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # %% ../../nbs/views/03_exportable.ipynb #24904e2d
+_ResultT = TypeVar("_ResultT", bound="Exportable")
+
+
 class Exportable:
     "The base of everything that a user gets back."
 
-    _kind: ClassVar[str]  # its name in a file
+    _kind: ClassVar[str]  # its name in a file, by which `load` finds the class
     _report: Callable[[], Report]
-    _results: Callable[[], list[Any]]  # each `BenchmarkResult` in it
-    _figures: Callable[[], list[Any]]  # the plots for a page
-    _body: Callable[[], dict[str, Any]]
     to_dataframe: Callable[[], "pd.DataFrame"]
+
+    def _body(self) -> dict[str, Any]:
+        "What its file holds, besides the header."
+        return {self._kind: encode(self)}
+
+    @classmethod
+    def _from_body(cls: type[_ResultT], data: dict[str, Any]) -> _ResultT:
+        "The result whose `_body` is `data`."
+        return decode(cls, data[cls._kind])
+
+    def _is_empty(self) -> bool:
+        "Whether it has nothing to show, so that `load` refuses it."
+        return False
+
+    def _results(self) -> list[Any]:
+        "Each `BenchmarkResult` in it."
+        return []
+
+    def _figures(self) -> list[Any]:
+        "The plots for a page."
+        return []
 
     def save(self, path: FilePath) -> None:
         "Write everything, raw samples included, as JSON that `load` reads."

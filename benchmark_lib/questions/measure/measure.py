@@ -30,7 +30,7 @@ from ...profilers.size import Size
 from ...profilers.speed import Speed
 from ..layers.profiling import Layers
 from ..layers.result import LayerProfile
-from .result import BenchmarkResult
+from .result import BenchmarkResult, result_of
 from ...runner import report_failures, run_on_devices
 from ...runtimes.backend import Backend
 from ...step.step import Metric
@@ -73,7 +73,7 @@ def benchmark(
     with Progress(progress) as line:
         outcome = run_on_devices([subject], [*map(Measure, chosen)], places, subject.options, line)
     report_failures([("", outcome)], strict)
-    return outcome.to_result(name, chosen, places)
+    return result_of(outcome, name, chosen, places)
 
 
 _NOT_OPTIONS = ("metrics", "devices", "device", "name")
