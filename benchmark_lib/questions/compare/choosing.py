@@ -7,41 +7,44 @@ __all__ = ['Ranking', 'decide']
 
 # %% ../../../nbs/questions/compare/12_choosing.ipynb #ae158e69
 import math
-import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
-from ...base.units import format_speedup, significant
+from ...base.notes import Note
+from ...base.units import format_speedup
 from ...data.judgements import Speedup
-from ...data.table import column
-from .data import ComparisonData
-from .objections import drop_of, label_of, objections, value_of
+from ...data.table import Entry, column, representative
+from .decision import Decision
+from .objections import Objection, drop_of, label_of, objections, value_of
 from .requirements import Requirements
+from .table import interval_of
+
+if TYPE_CHECKING:
+    from benchmark_lib.questions.compare.result import Comparison
 
 # %% ../../../nbs/questions/compare/12_choosing.ipynb #43a3fa63
-_MARGIN = 0.1
-_OF_LATENCY = re.compile(r"speed_.+_(p50_ms|mean_ms|samples_per_s)|speedup_.+")
+_MARGIN = 0.1  # by which a figure that has no interval must win
 
 
-@dataclass
+def _follows_speedup(entries: Sequence[Entry]) -> bool:
+    "Whether the speed-ups put the candidates in the order of this figure."
+    entry = representative(entries)
+    if (entry.metric, entry.name) == ("speed", "samples_per_s"):
+        # A speed-up is for one call, which is no guide to throughput if the batches differ.
+        return len({getattr(one.record, "batch_size", 0) for one in entries if math.isfinite(one.value)}) == 1
+    return entry.metric == "speedup" or (entry.metric == "speed" and entry.name in ("p50_ms", "mean_ms"))
+
+
 class Ranking:
     "The candidates on the one figure that decides."
 
-    found: ComparisonData
-    by: str
-    device: str
-
-    def __post_init__(self) -> None:
-        tables = self.found._tables()
-        self.entries = dict(zip(tables, column(self.by, tables.values()), strict=True))
-        self.speedups = {name: self.found.speedups.get(name, {}).get(self.device, Speedup()) for name in tables}
-        # A speed-up is for one call, which is no guide to throughput if the batches differ.
-        batches = {getattr(e.record, "batch_size", 0) for e in self.entries.values() if math.isfinite(e.value)}
-        is_fair = len(batches) == 1 or not self.by.endswith("per_s")
-        self.is_timed = (
-            bool(_OF_LATENCY.fullmatch(self.by)) and is_fair and self.speedups[self.found.baseline].value == 1
-        )
+    def __init__(self, found: "Comparison", by: str, device: str) -> None:
+        entries = column(by, found._tables().values())
+        self.found = found
+        self.by = by
+        self.entries = dict(zip(found.results, entries, strict=True))
+        self.speedups = {name: found.speedups.get(name, {}).get(device, Speedup()) for name in found.results}
+        self.is_timed = _follows_speedup(entries) and self.speedups[found.baseline].value == 1
 
     def cost(self, name: str) -> float:
         "Less is better."
@@ -50,10 +53,11 @@ class Ranking:
     def beats(self, one: str, other: str) -> bool:
         "Whether `one` is really better."
         if self.is_timed:
-            first, second = self.speedups[one], self.speedups[other]
+            first = self.speedups[one]
+            second = self.speedups[other]
             if other == self.found.baseline:
                 return first.verdict == "faster"
-            noise = math.hypot(*(math.log(s.high / s.value) for s in (first, second)))
+            noise = math.hypot(math.log(first.high / first.value), math.log(second.high / second.value))
             return math.log(first.value / second.value) > max(noise, math.log1p(self.found.tolerance))
         if self.by == "score" and other == self.found.baseline and self.found.scores[one].per_example:
             return self.found.scores[one].drop_high < 0
@@ -61,83 +65,127 @@ class Ranking:
         margin = _MARGIN * abs(entry.value) if entry.device and entry.figure.gate != "exact" else 0
         return self.cost(one) < self.cost(other) - margin
 
-    def winner(self, qualified: Sequence[str]) -> str | None:
-        "The earliest that the best does not beat. If the baseline qualifies, only those that beat it take part."
-        if (baseline := self.found.baseline) in qualified:
-            qualified = [name for name in qualified if self.beats(name, baseline)] or [baseline]
-        best = min(qualified, key=self.cost, default="")
-        return next((name for name in qualified if not self.beats(best, name)), None)
+    def in_the_running(self, qualified: Sequence[str]) -> Sequence[str]:
+        "If the baseline qualifies, only those that beat it can take its place."
+        baseline = self.found.baseline
+        if baseline not in qualified:
+            return qualified
+        better = [name for name in qualified if self.beats(name, baseline)]
+        return better if better else [baseline]
 
-    def why_behind(self, name: str, winner: str) -> str:
-        "The sentence for a candidate that lost on this figure."
-        mine, theirs, is_beaten = self.entries[name], self.entries[winner], self.beats(winner, name)
-        if not self.is_timed:
-            both = f"Its {label_of(mine)} is {value_of(mine)}, against {value_of(theirs)} for {winner}"
-            return f"{both}." if is_beaten else f"{both}, which is no real gain."
-        ratio = self.speedups[name].value / self.speedups[winner].value
-        if is_beaten or ratio < 1 - _MARGIN:
-            return f"It is {format_speedup(ratio, ' times')} than {winner}."
-        if ratio > 1 + _MARGIN:
-            return f"It may be faster than {winner}, but the timings are too noisy to tell. Raise `max_time`."
-        return f"It is about as fast as {winner}, so there is no reason to prefer it."
+    def winner(self, qualified: Sequence[str]) -> str | None:
+        "The earliest that the best does not beat."
+        running = self.in_the_running(qualified)
+        best = min(running, key=self.cost, default="")
+        return next((name for name in running if not self.beats(best, name)), None)
 
 # %% ../../../nbs/questions/compare/12_choosing.ipynb #7c09e742
-def _gains(ranking: Ranking, name: str, wishes: Requirements) -> Iterator[str]:
-    found, speedup, base = ranking.found, ranking.speedups[name], ranking.found.baseline
-    if speedup.verdict in ("faster", "slower"):
-        ends = sorted(end if speedup.value > 1 else 1 / end for end in (speedup.low, speedup.high))
-        span = " to ".join(map(significant, ends))
-        yield f"is {format_speedup(speedup.value, ' times')} than {base} (95% interval {span})"
-    if not ranking.is_timed and wishes.by != "score":
-        mine, theirs = ranking.entries[name], ranking.entries[base]
-        yield f"has a {label_of(mine)} figure of {value_of(mine)} against {value_of(theirs)}"
-    if (score := found.scores.get(name)) and math.isfinite(drop := drop_of(score, found.scores[base])):
-        at_most = f" (it loses at most {score.drop_high:.2g})" * (score.drop_high > 0)
-        same = f"keeps the score of {score.value:.4g}"
-        yield (f"scores {score.value:.4g} against {found.scores[base].value:.4g}" if drop else same) + at_most
+def _on_accuracy(found: "Comparison", name: str) -> str:
+    score = found.scores.get(name)
+    if not score or not math.isfinite(drop_of(score, found.scores[found.baseline])):
+        return "gives the same outputs"
+    baseline = found.scores[found.baseline]
+    if drop_of(score, baseline):
+        text = f"scores {score.value:.4g} against {baseline.value:.4g}"
     else:
-        yield "gives the same outputs"
-    if wishes.limits:
-        yield "meets your limits"
+        text = f"keeps the score of {score.value:.4g}"
+    if score.drop_high > 0:
+        text += f" (it loses at most {score.drop_high:.2g})"
+    return text
 
 
-def _summary(ranking: Ranking, name: str, wishes: Requirements) -> str:
-    if name == ranking.found.baseline:
-        better = "faster" if ranking.is_timed else "better"
-        limits = " It meets your limits." * bool(wishes.limits)
-        return f"Keep it as it is. Nothing that qualifies is really {better} than {name}.{limits}"
-    *others, last = _gains(ranking, name, wishes)
-    return f"Ship {name}. It {', '.join(others)}{',' * (len(others) > 1)}{' and ' * bool(others)}{last}."
+def _gains(ranking: Ranking, name: str, requirements: Requirements) -> list[str]:
+    baseline = ranking.found.baseline
+    speedup = ranking.speedups[name]
+    gains = []
+    if speedup.verdict in ("faster", "slower"):
+        ratio = format_speedup(speedup.value, " times")
+        gains.append(f"is {ratio} than {baseline} (95% interval {interval_of(speedup)})")
+    if not ranking.is_timed and requirements.by != "score":
+        entry = ranking.entries[name]
+        gains.append(
+            f"has a {label_of(entry)} figure of {value_of(entry)} against {value_of(ranking.entries[baseline])}"
+        )
+    gains.append(_on_accuracy(ranking.found, name))
+    if requirements.limits:
+        gains.append("meets your limits")
+    return gains
 
 
-_SCALAR = "The score is a single number, so its drop has no interval. Give one for each example to get one."
+def _listed(clauses: Sequence[str]) -> str:
+    if len(clauses) <= 2:
+        return " and ".join(clauses)
+    return f"{', '.join(clauses[:-1])}, and {clauses[-1]}"
 
 
-def decide(found: ComparisonData, wishes: Requirements, device: str, unproven: Collection[str] = ()) -> dict[str, Any]:
-    "The fields of a decision. The `unproven` had only a brief look, and so cannot be chosen."
-    for key in wishes.limits:
-        column(key, found._tables().values())
-    ranking = Ranking(found, wishes.by, device)
-    against = {name: objections(found, name, wishes, device) for name in found.results}
-    winner = ranking.winner([name for name, own in against.items() if not own and name not in unproven])
+def _summary(ranking: Ranking, name: str, requirements: Requirements) -> str:
+    if name != ranking.found.baseline:
+        return f"Ship {name}. It {_listed(_gains(ranking, name, requirements))}."
+    better = "faster" if ranking.is_timed else "better"
+    text = f"Keep it as it is. Nothing that qualifies is really {better} than {name}."
+    return f"{text} It meets your limits." if requirements.limits else text
 
-    def reason(name: str) -> str:
-        own = [o for o in against[name] if name not in unproven or o.kind not in ("unchecked", "calls") or not winner]
-        if not own and winner and (name not in unproven or not ranking.beats(name, winner)):
-            return ranking.why_behind(name, winner)
-        return next((o.text for o in own or against[name]), "There was no time left to confirm it. Raise `max_time`.")
+# %% ../../../nbs/questions/compare/12_choosing.ipynb #f73d00ef
+def _why_behind(ranking: Ranking, name: str, winner: str) -> str:
+    is_beaten = ranking.beats(winner, name)
+    if not ranking.is_timed:
+        entry = ranking.entries[name]
+        both = f"Its {label_of(entry)} is {value_of(entry)}, against {value_of(ranking.entries[winner])} for {winner}"
+        return f"{both}." if is_beaten else f"{both}, which is no real gain."
+    ratio = ranking.speedups[name].value / ranking.speedups[winner].value
+    if is_beaten or ratio < 1 - _MARGIN:
+        return f"It is {format_speedup(ratio, ' times')} than {winner}."
+    if ratio > 1 + _MARGIN:
+        return f"It may be faster than {winner}, but the timings are too noisy to tell. Raise `max_time`."
+    return f"It is about as fast as {winner}, so there is no reason to prefer it."
 
-    reasons = {name: reason(name) for name in found.results if name != winner}
-    nearest = None if winner else min(against, key=lambda name: sum(o.miss + 1e-6 for o in against[name]))
-    is_scalar = wishes.max_drop is not None and not found.scores[found.baseline].per_example
-    return {
-        "name": winner,
-        "summary": _summary(ranking, winner, wishes)
-        if winner
-        else f"Nothing qualifies. The nearest is {nearest}. {reasons[nearest or '']}",
-        "reasons": reasons,
-        "nearest": nearest,
-        "wishes": wishes,
-        "device": device,
-        "notes": (*found.notes, *[_SCALAR] * is_scalar),
-    }
+
+def _reason(ranking: Ranking, name: str, winner: str | None, against: list[Objection], is_confirmed: bool) -> str:
+    if winner and is_confirmed and not against:
+        return _why_behind(ranking, name, winner)
+    if winner and not is_confirmed:
+        is_refuted = any(objection.is_proven for objection in against)
+        if not is_refuted and not ranking.beats(name, winner):
+            return _why_behind(ranking, name, winner)
+    return against[0].text if against else "There was no time left to confirm it. Raise `max_time`."
+
+
+_SCALAR_SCORE = Note(
+    "The score is a single number, so its drop has no interval. Give one for each example to get one.", "scalar_score"
+)
+_LEAST_MISS = 1e-6  # so that an objection which only lacks evidence still counts
+
+
+def decide(
+    found: "Comparison",
+    requirements: Requirements,
+    device: str,
+    unconfirmed: Collection[str] = (),  # the candidates that had only a brief look
+) -> Decision:
+    "Which candidate to ship, and why not each of the others."
+    for key in requirements.limits:
+        column(key, found._tables().values())  # which raises for an unknown key
+    ranking = Ranking(found, requirements.by, device)
+    against = {name: objections(found, name, requirements, device) for name in found.results}
+    winner = ranking.winner([name for name in found.results if not against[name] and name not in unconfirmed])
+    losers = [name for name in found.results if name != winner]
+    reasons = {name: _reason(ranking, name, winner, against[name], name not in unconfirmed) for name in losers}
+    if winner:
+        nearest = None
+        summary = _summary(ranking, winner, requirements)
+    else:
+        nearest = min(against, key=lambda name: sum(objection.miss + _LEAST_MISS for objection in against[name]))
+        summary = f"Nothing qualifies. The nearest is {nearest}. {reasons[nearest]}"
+    notes = found.notes
+    if requirements.max_drop is not None and not found.scores[found.baseline].per_example:
+        notes += (_SCALAR_SCORE,)
+    return Decision(
+        comparison=found,
+        name=winner,
+        summary=summary,
+        reasons=reasons,
+        nearest=nearest,
+        wishes=requirements,
+        device=device,
+        notes=notes,
+    )

@@ -7,109 +7,142 @@ __all__ = ['summarize_decision', 'plot_decision']
 
 # %% ../../../nbs/questions/compare/14_decision_views.ipynb #9946b038
 import math
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-import re
 from itertools import cycle
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...base.report import Remark, Report, Table, merged
 from ...base.units import format_in
 from ...data.judgements import Agreement, ScoreRecord, Speedup
 from ...data.table import Entry, column, representative
-from .requirements import DecisionData
 from .table import verdict_of
 from ..measure.table import describe_run, describe_setup
 
+if TYPE_CHECKING:
+    from benchmark_lib.questions.compare.decision import Decision
+    from benchmark_lib.views.canvas import Canvas
+
 # %% ../../../nbs/questions/compare/14_decision_views.ipynb #65d85f65
-def _asked_for(decision: DecisionData) -> str:
-    tables, wishes = decision.comparison._tables().values(), decision.wishes
-    entries = {key: representative(column(key, tables)) for key in [*wishes.limits, wishes.by]}
-    parts = [
-        f"{entries[key].title} {'at least' if entries[key].figure.better == 'higher' else 'at most'} "
-        + format_in(entries[key].figure.unit, limit)
-        for key, limit in wishes.limits.items()
-    ]
-    parts.append("The same outputs" if wishes.max_drop is None else f"A drop in score of at most {wishes.max_drop:g}")
-    return ". ".join([*parts, f"Ranked by: {entries[wishes.by].title}."])
+def _column(decision: "Decision", key: str) -> list[Entry]:
+    return column(key, decision.comparison._tables().values())
 
 
-def summarize_decision(decision: DecisionData) -> Report:
+def _speedup(decision: "Decision", name: str) -> Speedup:
+    speedups: dict[str, Speedup] = decision.comparison.speedups.get(name, {})
+    return speedups.get(decision.device, Speedup())
+
+
+def _asked_for(decision: "Decision") -> str:
+    requirements = decision.wishes
+    parts = []
+    for key, limit in requirements.limits.items():
+        entry = representative(_column(decision, key))
+        side = "at least" if entry.figure.better == "higher" else "at most"
+        parts.append(f"{entry.title} {side} {format_in(entry.figure.unit, limit)}")
+    if requirements.max_drop is None:
+        parts.append("The same outputs")
+    else:
+        parts.append(f"A drop in score of at most {requirements.max_drop:g}")
+    parts.append(f"Ranked by: {representative(_column(decision, requirements.by)).title}.")
+    return ". ".join(parts)
+
+
+def _speed_of(decision: "Decision", name: str) -> str:
+    if name == decision.comparison.baseline:
+        return "baseline"
+    speedup = _speedup(decision, name)
+    return verdict_of(speedup) if speedup.value > 0 else ""
+
+
+def summarize_decision(decision: "Decision") -> Report:
     "The report of a decision."
-    found, rows = decision.comparison, []
-    for name in sorted(found.results, key=lambda name: name != decision.name):
-        speedup = found.speedups.get(name, {}).get(decision.device, Speedup())
-        speed = "baseline" if name == found.baseline else verdict_of(speedup) if speedup.value > 0 else ""
-        rows.append([name, speed, decision.reasons.get(name, "Chosen.")])
-    remarks = [Remark("Asked for", _asked_for(decision)), *(Remark("", note) for note in decision.notes)]
-    skipped = merged(Remark(name, why) for name, why in decision.not_tried.items())
-    remarks += [Remark("Not tried", f"{remark.about}. {remark.text}") for remark in skipped]
-    baseline = found.results[found.baseline]
-    subtitle = " · ".join(filter(None, [*describe_setup(baseline.setup), decision.device, describe_run([baseline])]))
-    remarks.append(Remark("Measured on", subtitle))
+    found = decision.comparison
+    chosen_first = sorted(found.results, key=lambda name: name != decision.name)
+    rows = [[name, _speed_of(decision, name), decision.reasons.get(name, "Chosen.")] for name in chosen_first]
     table = Table(["Candidate", "Speed", "Why not"], rows, labels=3, wraps=True)
-    return Report(
-        f"What to ship: {baseline.setup.get('model', 'the model')}",
-        "",
-        [table],
-        remarks,
-        decision.code,
-        lead=[decision.summary],
-    )
+    remarks = [Remark("Asked for", _asked_for(decision))]
+    remarks += [Remark("", note) for note in decision.notes]
+    for remark in merged(Remark(name, why) for name, why in decision.not_tried.items()):
+        remarks.append(Remark("Not tried", f"{remark.about}. {remark.text}"))
+    baseline = found.results[found.baseline]
+    conditions = [*describe_setup(baseline.setup), decision.device, describe_run([baseline])]
+    remarks.append(Remark("Measured on", " · ".join(condition for condition in conditions if condition)))
+    title = f"What to ship: {baseline.setup.get('model', 'the model')}"
+    return Report(title, "", [table], remarks, decision.code, lead=[decision.summary])
 
 # %% ../../../nbs/questions/compare/14_decision_views.ipynb #42faa911
-def _axis_key(decision: DecisionData) -> str:
-    keys, usual = [*decision.wishes.limits, decision.wishes.by], f"speed_{decision.device}_p50_ms"
-    has_speed = any(usual in table for table in decision.comparison._tables().values())
-    return next((key for key in keys if re.fullmatch(r"speed_.+_ms", key)), usual if has_speed else keys[-1])
+_LIMIT_COLOUR = "#d55e00"
+_SHADE = {"color": _LIMIT_COLOUR, "alpha": 0.08, "lw": 0}
 
 
-def _places(decision: DecisionData, key: str) -> dict[str, tuple[float, float]]:
-    found, places = decision.comparison, {}
-    entries = dict(zip(found.results, column(key, found._tables().values()), strict=True))
+def _axis_key(decision: "Decision") -> str:
+    "The first latency that was asked about, or else the median, or else the figure that decides."
+    for key in [*decision.wishes.limits, decision.wishes.by]:
+        entry = representative(_column(decision, key))
+        if entry.metric == "speed" and entry.figure.unit == "ms":
+            return key
+    median = f"speed_{decision.device}_p50_ms"
+    has_speed = any(median in table for table in decision.comparison._tables().values())
+    return median if has_speed else decision.wishes.by
+
+
+def _points(decision: "Decision", key: str) -> dict[str, tuple[float, float]]:
+    found = decision.comparison
+    entries = dict(zip(found.results, _column(decision, key), strict=True))
+    points = {}
     for name, entry in entries.items():
-        speedup = found.speedups.get(name, {}).get(decision.device, Speedup()).value
+        speedup = _speedup(decision, name).value
         x = entries[found.baseline].exact / speedup if entry.name == "p50_ms" and speedup > 0 else entry.exact
-        error = 0 if name == found.baseline else found.agreement.get(name, Agreement()).relative_error
-        places[name] = x, found.scores.get(name, ScoreRecord()).value if found.scores else error
-    return {name: place for name, place in places.items() if all(map(math.isfinite, place))}
+        if found.scores:
+            y = found.scores.get(name, ScoreRecord()).value
+        else:
+            y = 0 if name == found.baseline else found.agreement.get(name, Agreement()).relative_error
+        if math.isfinite(x) and math.isfinite(y):
+            points[name] = (x, y)
+    return points
 
 
-def _shade_limits(axes: Any, decision: DecisionData, entry: Entry, limit: float | None) -> None:
-    found, max_drop, shade = decision.comparison, decision.wishes.max_drop, {"color": "#d55e00", "alpha": 0.08, "lw": 0}
+def _shade_limits(axes: Any, decision: "Decision", key: str) -> None:
+    found = decision.comparison
+    declared = representative(_column(decision, key)).figure
+    limit = decision.wishes.limits.get(key, math.nan)
+    max_drop = decision.wishes.max_drop
     floor = math.nan if max_drop is None else found.scores[found.baseline].value - max_drop
-    if has_limit := limit is not None and math.isfinite(limit):
-        axes.axvline(limit, color="#d55e00", lw=1, label=f"limit of {format_in(entry.figure.unit, limit or 0)}")
+    if math.isfinite(limit):
+        axes.axvline(limit, color=_LIMIT_COLOUR, lw=1, label=f"limit of {format_in(declared.unit, limit)}")
     if math.isfinite(floor):
-        axes.axhline(floor, color="#d55e00", lw=1, ls="--", label=f"lowest score allowed, {floor:.4g}")
+        axes.axhline(floor, color=_LIMIT_COLOUR, lw=1, ls="--", label=f"lowest score allowed, {floor:.4g}")
     axes.margins(0.12)
-    (_, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
-    if has_limit:
-        axes.axvspan(limit, 0 if entry.figure.better == "higher" else right, **shade)
+    _, right = axes.get_xlim()
+    bottom, top = axes.get_ylim()
+    if math.isfinite(limit):
+        axes.axvspan(limit, 0 if declared.better == "higher" else right, **_SHADE)
     if math.isfinite(floor):
-        axes.axhspan(bottom, floor, **shade)
+        axes.axhspan(bottom, floor, **_SHADE)
     axes.set(xlim=(0, right), ylim=(bottom, top))
 
-
-def plot_decision(decision: DecisionData) -> "Figure":
+# %% ../../../nbs/questions/compare/14_decision_views.ipynb #0207fc96
+def plot_decision(decision: "Decision") -> "Canvas":
     "Accuracy against latency, with the limits drawn in."
     from benchmark_lib.views.canvas import COLOURS, GREY, Canvas, label, label_axis
 
-    found, places = decision.comparison, _places(decision, key := _axis_key(decision))
-    (axes,) = (figure := Canvas(6.4, 3.7 + 0.11 * len(places))).panels(1, 1)
-    for (name, (x, y)), colour, marker in zip(places.items(), cycle(COLOURS), cycle("osD^vP"), strict=False):
-        if name != found.baseline and (score := found.scores.get(name)) and math.isfinite(score.drop_high):
+    found = decision.comparison
+    key = _axis_key(decision)
+    points = _points(decision, key)
+    figure = Canvas(6.4, 3.7 + 0.11 * len(points))
+    (axes,) = figure.panels(1, 1)
+    for (name, (x, y)), colour, marker in zip(points.items(), cycle(COLOURS), cycle("osD^vP"), strict=False):
+        score = found.scores.get(name, ScoreRecord())
+        if name != found.baseline and math.isfinite(score.drop_high):
             axes.plot([x, x], [y + score.drop - end for end in (score.drop_low, score.drop_high)], color=colour, lw=1)
-        style = {"marker": "*", "ms": 18, "zorder": 3} if name == decision.name else {"marker": marker, "ms": 7}
-        axes.plot(x, y, ls="", color=colour, label=label(name, 40) + " (chosen)" * (name == decision.name), **style)
-    entries = column(key, found._tables().values())
-    _shade_limits(axes, decision, representative(entries), decision.wishes.limits.get(key))
-    label_axis(axes.xaxis, entries)
+        if name == decision.name:
+            axes.plot(x, y, ls="", color=colour, label=f"{label(name, 40)} (chosen)", marker="*", ms=18, zorder=3)
+        else:
+            axes.plot(x, y, ls="", color=colour, label=label(name, 40), marker=marker, ms=7)
+    _shade_limits(axes, decision, key)
+    label_axis(axes.xaxis, _column(decision, key))
     axes.set_ylabel("Score (higher is better)" if found.scores else "Relative error of the outputs")
-    if missing := [name for name in found.results if name not in places]:
+    if missing := [name for name in found.results if name not in points]:
         axes.set_title(label(f"Not scored or not timed: {', '.join(missing)}", 80), fontsize=8, color=GREY)
-    if places:
+    if points:
         figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return figure

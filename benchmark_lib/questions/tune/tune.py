@@ -119,11 +119,11 @@ def tune(
         (search := Search(trials, wishes, deadline_s)).explore(RECIPES)
         search.confirm()
     unproven = [name for name, trial in trials.done.items() if trial.blend.recipes and not trial.is_final]
-    found = decide(comparison := trials.comparison(), wishes, place.name, unproven)
-    chosen = trials.done[found["name"]].blend if found["name"] else None
-    found["notes"] += (*[_AFRESH] * bool(chosen and chosen.recipes), *[_ALSO_CHOSE] * (score is not None))
+    decision = decide(trials.comparison(), wishes, place.name, unproven)
+    chosen = trials.done[decision.name].blend if decision.name else None
+    notes = (*decision.notes, *[_AFRESH] * bool(chosen and chosen.recipes), *[_ALSO_CHOSE] * (score is not None))
     code = chosen.code(trials.case) if chosen else ""
-    return Decision(comparison=comparison, code=code, not_tried=search.not_tried, **found)
+    return replace(decision, code=code, not_tried=search.not_tried, notes=notes)
 
 
 lists_options(tune, but=["backend", "precision", "steps", "strict"])
