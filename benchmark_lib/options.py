@@ -15,56 +15,37 @@ import torch
 from .base.carbon import grid_of
 from .base.checks import check_choice, check_count, check_positive, one_or_many
 from .devices.device import CPU, Device, default_devices
-from .runtimes.aot_inductor import AotInductor
+from .runtimes import catalog
 from .runtimes.backend import Backend, Eager
-from .runtimes.compiled import Compile
-from .runtimes.cuda_graph import CudaGraph
-from .runtimes.onnx import OnnxRuntime
-from .runtimes.openvino import OpenVino
+from .runtimes.catalog import parse_backend
 from .workloads.work import PRECISIONS, Inference, Workload
 
 # %% ../nbs/01_options.ipynb #5d93b1dd
 MAX_TIME_S = 1.5
-BACKENDS: dict[str, type[Backend]] = {
-    kind.name: kind for kind in (Eager, Compile, CudaGraph, OnnxRuntime, AotInductor, OpenVino)
-}
+BACKENDS = catalog.BACKENDS  # TEMPORARY
 _LEAST = {"threads": 1, "warmup": 0, "steps": 1, "batch_size": 1}
+_OF_COMPARE = ("rtol", "atol")  # which `compare` takes by name, and no other entry does
 
 
-class _Checked:
-    "Checks each field by its name or its type. Storing the checked value turns a NumPy number into a plain one."
-
-    def __post_init__(self) -> None:
-        for spec in fields(self):  # type: ignore[arg-type]
-            name, value = spec.name, getattr(self, spec.name)
-            if value is None and spec.default is None:
-                continue
-            if name in _LEAST:
-                object.__setattr__(self, name, check_count(name, value, _LEAST[name]))
-            elif name == "max_time":
-                object.__setattr__(self, name, check_positive(name, value))
-            elif name == "timeout" or (name in ("rtol", "atol") and value != 0):
-                check_positive(name, value)
-            elif spec.type in (bool, bool | None) and value not in (True, False):
-                raise TypeError(f"`{name}` must be True or False, not {value!r}.")
-
-
-def _parse_backend(backend: object) -> Backend:
-    if isinstance(backend, type) and issubclass(backend, Backend):
-        raise TypeError(f"`backend` is the class {backend.__name__}. Pass an instance of it.")
-    if not isinstance(backend, Backend):
-        check_choice("backend", backend, BACKENDS)
-        return BACKENDS[str(backend)]()
-    kind = type(backend).__name__
-    if not (isinstance(name := getattr(backend, "name", None), str) and name):
-        raise TypeError(f'The backend {kind} needs a name, as in `name = "mine"`.')
-    if not isinstance(backend, BACKENDS.get(name, Backend)):
-        raise ValueError(f"The backend {kind} is called {name!r}, which clashes with a built-in one. Rename it.")
-    return backend
+def _check_fields(part: Any) -> None:
+    "Check each field by its name or its type. Storing the checked value turns a NumPy number into a plain one."
+    for spec in fields(part):
+        name = spec.name
+        value = getattr(part, name)
+        if value is None and spec.default is None:
+            continue
+        if name in _LEAST:
+            object.__setattr__(part, name, check_count(name, value, _LEAST[name]))
+        elif name == "max_time":
+            object.__setattr__(part, name, check_positive(name, value))
+        elif name == "timeout" or (name in _OF_COMPARE and value != 0):
+            check_positive(name, value)
+        elif spec.type in (bool, bool | None) and value not in (True, False):
+            raise TypeError(f"`{name}` must be True or False, not {value!r}.")
 
 # %% ../nbs/01_options.ipynb #1a2e828c
 @dataclass(frozen=True, kw_only=True)
-class Setup(_Checked):
+class Setup:
     "What is measured."
 
     workload: Workload = Inference()
@@ -79,12 +60,12 @@ class Setup(_Checked):
     atol: float | None = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        _check_fields(self)
         if not isinstance(self.workload, Workload):
             raise TypeError(
                 f"`workload` must be Inference(), Training(), Generation() or Serving(), not {self.workload!r}."
             )
-        object.__setattr__(self, "backend", _parse_backend(self.backend))
+        object.__setattr__(self, "backend", parse_backend(self.backend))
         if self.precision is not None:
             check_choice("precision", self.precision, PRECISIONS)
         if self.country is not None:
@@ -92,27 +73,33 @@ class Setup(_Checked):
 
     def describe(self) -> dict[str, Any]:
         "The setup as plain data."
-        plain = {name: value for name, value in vars(self).items() if name not in ("rtol", "atol")}
+        plain = {name: value for name, value in vars(self).items() if name not in _OF_COMPARE}
         return plain | {"workload": repr(self.workload), "backend": str(self.backend)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Effort(_Checked):
+class Effort:
     "For how long."
 
     warmup: int | None = None
     steps: int | None = None
     max_time: float = MAX_TIME_S
 
+    def __post_init__(self) -> None:
+        _check_fields(self)
+
 
 @dataclass(frozen=True, kw_only=True)
-class Policy(_Checked):
+class Policy:
     "How the caller is protected and informed."
 
     timeout: float | None = None
     isolate: bool = True
     strict: bool = False
     progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
 
 # %% ../nbs/01_options.ipynb #e877a1c1
 @dataclass(frozen=True)
@@ -126,15 +113,18 @@ class Options:
     def updated(self, **changes: Any) -> "Options":
         "These options with `changes`, which may come straight from a user's keywords."
         parts: list[Any] = [self.setup, self.effort, self.policy]
+        known = [name for part in parts for name in vars(part) if name not in _OF_COMPARE]
         for name in changes:
             if name in ("device", "devices"):
                 raise TypeError(
                     f"`{name}=` is not taken here. Entries for one device take `device=`, the rest `devices=`."
                 )
-            check_choice(
-                "option", name, [key for part in parts for key in vars(part) if key not in ("rtol", "atol")], TypeError
-            )
-        return Options(*(replace(part, **{k: v for k, v in changes.items() if k in vars(part)}) for part in parts))
+            check_choice("option", name, known, TypeError)
+        updated = []
+        for part in parts:
+            own = {name: value for name, value in changes.items() if name in vars(part)}
+            updated.append(replace(part, **own))
+        return Options(*updated)
 
     def describe(self) -> dict[str, Any]:
         "What a result records of them."

@@ -11,14 +11,17 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..base.checks import check_choice
+from ..base.notes import Note
+from ..data.recipe import Recipe
 from ..model.inputs import Inputs
 from ..model.private.names import dynamo_backend, dynamo_counts, inductor_modes
-from .backend import Artifact, Backend, ensure_cpp_compiler
+from .backend import Artifact, Backend, Target, ensure_cpp_compiler, options_of
 from ..workloads.work import Forward, Listener, Workload
 
 # %% ../../nbs/runtimes/01_compiled.ipynb #8b90964b
@@ -27,7 +30,9 @@ class CompilerWatch(Listener):
 
     def __init__(self, is_asked: bool = True) -> None:
         self.is_asked = is_asked
-        self.before, self.untimed, self.timed = dynamo_counts(), Counter[str](), Counter[str]()
+        self.before = dynamo_counts()
+        self.untimed = Counter[str]()
+        self.timed = Counter[str]()
 
     def look(self) -> None:
         self.untimed += dynamo_counts() - self.before
@@ -43,22 +48,32 @@ class CompilerWatch(Listener):
         graphs = (self.untimed + self.timed)["graphs"]
         return {"compilations": graphs} if graphs or self.is_asked else {}
 
-    def notes(self) -> list[str]:
-        notes, graphs = [], self.untimed["graphs"]
+    def notes(self) -> list[Note]:
+        notes = []
+        graphs = self.untimed["graphs"]
+        breaks = [cause for cause in self.untimed if cause not in ("graphs", "given_up")]
         if not graphs and self.is_asked:
-            notes.append("No new graph was compiled, so the model may be running eagerly (`TORCH_LOGS=dynamo`).")
-        elif graphs and (causes := [cause for cause in self.untimed if cause not in ("graphs", "given_up")]):
-            first = causes[0].strip().splitlines()[0]
-            advice = "`Compile(fullgraph=True)` shows where."
-            notes.append(f"Graph breaks made the compiler build {graphs} graph(s), first at: {first}. {advice}")
+            text = "No new graph was compiled, so the model may be running eagerly (`TORCH_LOGS=dynamo`)."
+            notes.append(Note(text, "not_compiled"))
+        if graphs and breaks:
+            first = breaks[0].strip().splitlines()[0]
+            text = (
+                f"Graph breaks made the compiler build {graphs} graph(s), first at: {first}. "
+                "`Compile(fullgraph=True)` shows where."
+            )
+            notes.append(Note(text, "graph_breaks"))
         if graphs and (self.untimed + self.timed)["given_up"]:
-            notes.append(
+            text = (
                 "The compiler gave up on part of the model, after an error or too many recompilations, and that part "
                 "was timed in eager mode. `TORCH_LOGS=dynamo,recompiles` shows why."
             )
+            notes.append(Note(text, "partly_eager"))
         if self.timed["graphs"]:
-            advice = "Look for Python state that changes between calls (`TORCH_LOGS=recompiles`)."
-            notes.append(f"The model was recompiled {self.timed['graphs']} time(s) during timing. {advice}")
+            text = (
+                f"The model was recompiled {self.timed['graphs']} time(s) during timing. "
+                "Look for Python state that changes between calls (`TORCH_LOGS=recompiles`)."
+            )
+            notes.append(Note(text, "recompiled", "disturbed"))
         return notes
 
 # %% ../../nbs/runtimes/01_compiled.ipynb #0fe4aaf7
@@ -85,7 +100,7 @@ class Compile(Backend):
     options: Mapping[str, Any] | None = None
 
     name = "compile"
-    may_change_weights = False
+    edits_model = False
     imports = ("torch._dynamo", "torch._inductor.compile_fx")
 
     def __post_init__(self) -> None:
@@ -99,6 +114,10 @@ class Compile(Backend):
             raise ValueError("torch.compile takes `mode` or `options`, not both.")
         object.__setattr__(self, "_compiler", compiler)
 
+    @property
+    def replays(self) -> bool:
+        return self.mode == "reduce-overhead"
+
     def ensure_supported(self, device: torch.device, workload: Workload, precision: str | None) -> None:
         if self.backend == "inductor" and device.type == "cpu":
             ensure_cpp_compiler()
@@ -110,7 +129,9 @@ class Compile(Backend):
         compiled = torch.compile(_with_own_code(model), backend=vars(self)["_compiler"], **arguments)
         return Artifact(compiled, listeners=(CompilerWatch(),))
 
-    def code(self, device: torch.device) -> tuple[list[str], str]:
-        return [
-            f"model = torch.compile({', '.join(filter(None, ('model', self._arguments())))})"
-        ], "model(*args, **kwargs)"
+    def last_step(self, recipe: Recipe) -> partial[Any]:
+        return partial(torch.compile, mode=self.mode) if self.mode else partial(torch.compile)
+
+    def code(self, target: Target) -> tuple[list[str], str]:
+        arguments = ", ".join(["model", *options_of(self)])
+        return [f"model = torch.compile({arguments})"], "model(*args, **kwargs)"

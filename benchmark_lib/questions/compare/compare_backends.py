@@ -17,38 +17,59 @@ from ...base.errors import BenchmarkError
 from ...devices.device import Device
 from ...engine.metrics import Metrics, parse_metrics
 from ...engine.subject import Subject
-from ...options import BACKENDS, Options, Setup
+from ...options import Options, Setup
 from .compare import compare
 from .result import Comparison
 from ..measure.candidates import Candidate
 from ..measure.measure import lists_options
-from ...runtimes.backend import Backend
+from ...runtimes.backend import Backend, Target
+from ...runtimes.catalog import BACKENDS
 from ...workloads.work import PRECISIONS, Forward, Inference
 
 # %% ../../../nbs/questions/compare/06_compare_backends.ipynb #3b0ad873
 def _recommend(name: str, setup: Setup, device: Device) -> str:
-    lines, output = setup.backend.in_process(setup.threads).code(device.torch_device)
+    lines, output = setup.backend.code(Target(device.torch_device, setup.threads))
     if setup.threads:
         lines = [f"torch.set_num_threads({setup.threads})", *lines]
     contexts = ["torch.no_grad()"]
     if setup.precision:
-        uncached = ", cache_enabled=False" * setup.backend.replays  # a replay would read casts that have been freed
-        contexts.append(f"torch.autocast({device.kind!r}, {PRECISIONS[setup.precision]}{uncached})")
+        arguments = f"{device.kind!r}, {PRECISIONS[setup.precision]}"
+        if setup.backend.replays:  # a replay would read casts that have been freed
+            arguments += ", cache_enabled=False"
+        contexts.append(f"torch.autocast({arguments})")
     snippet = [
         f"# Fastest on {device.name} with the same outputs: {name}. Put the inputs there, as `args` and `kwargs`.",
         f"model = model.eval().to({device.name!r})",
         f"with {', '.join(contexts)}:",
-        *(f"    {line}" for line in (*lines, f"output = {output}")),
+        *(f"    {line}".rstrip() for line in (*lines, f"output = {output}")),
     ]
     return "\n".join(snippet)
 
-
+# %% ../../../nbs/questions/compare/06_compare_backends.ipynb #eb22200e
 def _applies(setup: Setup, device: Device) -> bool:
     try:
         setup.backend.ensure_supported(device.torch_device, setup.workload, setup.precision)
     except BenchmarkError:
         return False
     return True
+
+
+def _setups(base: Setup, device: Device, backends: Any, precisions: Any) -> dict[str, Setup]:
+    "The setups to try, by label, with eager first."
+    if precisions is None:
+        precisions = [None, "bf16", "fp16"] if device.is_accelerator else [None, "bf16"]
+    precisions = one_or_many("precisions", precisions)
+    setups = {"eager": base}
+    for backend in one_or_many("backends", list(BACKENDS) if backends is None else backends):
+        for precision in precisions:
+            setup = replace(base, backend=backend, precision=precision)
+            is_asked_for = backends is not None and not precision
+            if not (is_asked_for or _applies(setup, device)):
+                continue
+            label = f"{setup.backend} {precision}" if precision else str(setup.backend)
+            if type(setups.setdefault(label, setup).backend) is not type(setup.backend):
+                raise ValueError(f"Two backends are called {label!r}, so their names clash. Rename one.")
+    return setups
 
 
 def compare_backends(
@@ -66,24 +87,13 @@ def compare_backends(
     target = Subject.of(model, sample, Options()).home() if device is None else Device.parse(device)
     if overlap := {"backend", "precision", "devices"} & set(kwargs):
         raise TypeError(f"Use `backends=`, `precisions=` and `device=` here, not `{overlap.pop()}=`.")
-    usual = [None, "bf16", *["fp16"] * target.is_accelerator]
-    chosen = {"eager": base}
-    for backend in BACKENDS if backends is None else one_or_many("backends", backends):
-        for precision in usual if precisions is None else one_or_many("precisions", precisions):
-            setup = replace(base, backend=backend, precision=precision)  # type: ignore[arg-type]
-            if _applies(setup, target) or (backends is not None and not precision):
-                label = " ".join(filter(None, (str(setup.backend), precision)))
-                if type(chosen.setdefault(label, setup).backend) is not type(setup.backend):
-                    raise ValueError(f"Two backends are called {label!r}, so their names clash. Rename one.")
-    candidates = {name: Candidate(model, backend=o.backend, precision=o.precision) for name, o in chosen.items()}
+    setups = _setups(base, target, backends, precisions)
+    candidates = {name: Candidate(model, backend=one.backend, precision=one.precision) for name, one in setups.items()}
     comparison = compare(candidates, sample, devices=target.name, metrics=["speed", *parse_metrics(metrics)], **kwargs)
-    name = comparison.fastest()
-    is_inference = isinstance(base.workload, Inference)
-    return (
-        replace(comparison, recommendation=_recommend(name, chosen[name], target))
-        if name and is_inference
-        else comparison
-    )
+    fastest = comparison.fastest()
+    if fastest is None or not isinstance(base.workload, Inference):
+        return comparison
+    return replace(comparison, recommendation=_recommend(fastest, setups[fastest], target))
 
 
 lists_options(compare_backends, but=["backend", "precision"])

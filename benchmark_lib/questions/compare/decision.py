@@ -16,9 +16,10 @@ from typing import Any
 
 from ...base.report import Report
 from ...data.format import encode_comparison
+from ...data.recipe import Recipe
+from .decision_v2 import recipe_from_v2
 from .decision_views import plot_decision, summarize_decision
 from .requirements import DecisionData
-from ..tune.snippets import applied
 from ...views.exportable import Exportable
 
 # %% ../../../nbs/questions/compare/13_decision.ipynb #515fce0a
@@ -26,15 +27,20 @@ from ...views.exportable import Exportable
 class Decision(DecisionData, Exportable):
     "Which candidate to ship, and why not each of the others."
 
+    recipe: Recipe | None = None  # from `tune`: how to make the chosen one
+
     _kind = "decision"
 
     def apply(self, model: Any) -> Any:
-        "The tuned callable, made by running `code` on a copy of `model`."
+        "The tuned callable, made from a copy of `model` by following `recipe`."
         if self.name is None:
             raise ValueError(f"There is nothing to apply. {self.summary}")
-        if not self.code:
+        recipe = self.recipe or recipe_from_v2(self.name, self.code, self.device)  # TEMPORARY
+        if not self.code or not recipe:
             raise ValueError(f"Only a decision from `tune` can be applied. Use your own candidate {self.name!r}.")
-        return applied(self.code, model)
+        from benchmark_lib.runtimes.recipes import apply_recipe  # which needs torch, as loading must not
+
+        return apply_recipe(recipe, model)
 
     def to_dataframe(self) -> "pd.DataFrame":
         "The comparison's frame, with whether each candidate was `chosen`, and `why_not`."
