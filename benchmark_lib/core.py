@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .base.errors import UnsupportedDeviceError
+from .base.notes import Note
 from .devices.device import Device
 from .devices.device import available_devices as available_devices
 from .model.private.torchscript import graph_nodes, is_script
@@ -47,7 +48,8 @@ def _quantizes(part: object) -> bool:
 def _cpu_only_kind(part: object) -> str | None:
     "What ties `part` itself to the CPU: 'quantized', 'mkldnn' or nothing."
     held = list(attributes_of(part).values()) if isinstance(part, nn.Module) else [part]
-    tensors, ops = [value for value in held if isinstance(value, Tensor)], _graph_ops(part)
+    tensors = [value for value in held if isinstance(value, Tensor)]
+    ops = _graph_ops(part)
     if (
         _quantizes(part)
         or any(map(is_packed, held))
@@ -55,7 +57,9 @@ def _cpu_only_kind(part: object) -> str | None:
         or any(map(_QUANTIZED_OP.match, ops))
     ):
         return "quantized"
-    return "mkldnn" if any(tensor.is_mkldnn for tensor in tensors) or any(map(_MKLDNN_OP.match, ops)) else None
+    if any(tensor.is_mkldnn for tensor in tensors) or any(map(_MKLDNN_OP.match, ops)):
+        return "mkldnn"
+    return None
 
 
 def has_eager_int8() -> bool:
@@ -83,10 +87,11 @@ def ensure_not_replicated(model: object, target: Device | None = None, parts: Se
         if isinstance(part, nn.DataParallel) and part.device_ids:
             is_elsewhere = target is not None and target.torch_device != part.src_device_obj
             if len(part.device_ids) > 1 or is_elsewhere:
-                raise UnsupportedDeviceError(
+                text = (
                     f"{_label(part, model)} is a DataParallel, which chooses its own cards, and a measurement covers "
                     "one device. Pass its `.module`, with one card's share of the batch."
                 )
+                raise UnsupportedDeviceError(Note(text, "data_parallel"))
 
 
 def _spread(model: object, parts: Sequence[object]) -> set[str]:
@@ -94,32 +99,36 @@ def _spread(model: object, parts: Sequence[object]) -> set[str]:
     cards = {str(t.device) for t in parts if isinstance(t, nn.Parameter) and not t.is_cpu}
     groups = [cards - {"meta"}]
     for module in root_modules(model):
-        groups.append({str(parameter.device) for parameter in module.parameters()} - {"meta"} if cards else set())
+        if cards:
+            groups.append({str(parameter.device) for parameter in module.parameters()} - {"meta"})
         groups.append(set(map(str, getattr(module, "hf_device_map", {}).values())))
     return next((places for places in groups if len(places) > 1), set())
 
 
 def ensure_device_supported(model: object, device: str | torch.device) -> None:
     "Raise `UnsupportedDeviceError` if `model` cannot run on `device`, whether or not the device is present."
-    target, parts = Device.parse(device), [*reachable(model)]
+    target = Device.parse(device)
+    parts = list(reachable(model))
     ensure_not_replicated(model, target, parts)
     if places := _spread(model, parts):
-        raise UnsupportedDeviceError(
+        text = (
             f"The model is divided between {' and '.join(sorted(places))}, and a measurement covers one device. "
             "Load it onto one, or measure each part by itself."
         )
+        raise UnsupportedDeviceError(Note(text, "several_devices"))
     for part in parts:
         if isinstance(part, nn.Parameter) and part.is_meta:
-            raise UnsupportedDeviceError(
+            text = (
                 "The model's weights are on the meta device, so it cannot run. "
                 'Load them, or pass `metrics=("size", "compute", "memory")` and no other, which predicts its peak.'
             )
-        if target.is_accelerator and (kind := _cpu_only_kind(part)):
+            raise UnsupportedDeviceError(Note(text, "on_meta"))
+        kind = _cpu_only_kind(part) if target.is_accelerator else None
+        if kind:
             what = "is quantized" if kind == "quantized" else "uses mkldnn tensors"
-            raise UnsupportedDeviceError(
-                f"{_label(part, model)} {what}, and its kernels are CPU-only. Measure it on the CPU alone "
-                '(`devices="cpu"`).'
-            )
+            way_out = 'Measure it on the CPU alone (`devices="cpu"`).'
+            text = f"{_label(part, model)} {what}, and its kernels are CPU-only. {way_out}"
+            raise UnsupportedDeviceError(Note(text, "cpu_only"))
 
 
 def device_supported(model: object, device: str | torch.device) -> bool:

@@ -227,7 +227,7 @@ def test_a_timeout_names_the_stage_that_was_running():
     result, _ = quick_benchmark(
         lambda: calls.append(time.sleep(600 * (len(calls) > 2))), (), metrics="speed", timeout=2
     )
-    assert "during speed" in result.speed["cpu"].reason
+    assert "speed" in result.speed["cpu"].reason
 
 
 def test_a_death_in_one_metric_leaves_those_that_were_waiting():

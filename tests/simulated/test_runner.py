@@ -9,9 +9,9 @@ from helpers import QUICK, all_finite, all_nan, dynamic_int8, mlp, quick_benchma
 from torch import nn
 
 import benchmark_lib as bl
-from benchmark_lib import runner
 from benchmark_lib.cli.commands import main
 from benchmark_lib.core import available_devices, device_supported
+from benchmark_lib.engine import extra_pass
 
 MIB = 2**20
 X = torch.ones(2, 16)
@@ -163,9 +163,9 @@ def test_size_and_compute_survive_a_crash_on_the_accelerator():
         assert (result.speed["sim"].status, result.size.num_params, result.compute.macs) == ("crashed", 340, 640)
 
 
-@pytest.mark.parametrize(("limit", "says"), [("_EXTRA_PASS_BYTES", "memory"), ("_EXTRA_PASS_MACS_PER_THREAD", "MACs")])
+@pytest.mark.parametrize(("limit", "says"), [("MOST_BYTES", "memory"), ("MOST_MACS_PER_THREAD", "MACs")])
 def test_the_cpu_pass_of_a_large_model_is_skipped_unless_it_is_asked_for(monkeypatch, limit, says):
-    monkeypatch.setattr(runner, limit, 1)
+    monkeypatch.setattr(extra_pass, limit, 1)
     result, warned = with_warnings(bl.benchmark, mlp(), X, strict=True, **NO_ENERGY)
     assert all_finite(result.speed["sim"]) and all_nan(result.speed["cpu"]) and result.speed["cpu"].status == "skipped"
     assert len(warned) == 1 and says in warned[0] and 'devices="cpu"' in warned[0]
@@ -176,7 +176,7 @@ def test_the_cpu_pass_of_a_large_model_is_skipped_unless_it_is_asked_for(monkeyp
 
 @pytest.mark.parametrize("isolate", [True, False])
 def test_a_slow_cpu_pass_is_stopped(monkeypatch, isolate):
-    monkeypatch.setattr(runner, "EXTRA_PASS_S", 0.5)
+    monkeypatch.setattr(extra_pass, "EXTRA_PASS_S", 0.5)
     model = mlp()
     model.register_forward_pre_hook(lambda module, args: time.sleep(0.2 * args[0].is_cpu))
     result, _ = with_warnings(bl.benchmark, model, X, metrics=("compute", "speed"), steps=500, isolate=isolate)
@@ -204,7 +204,7 @@ def test_a_wrapper_arrives_on_the_device_of_its_inner_tensors():
 
 
 def test_a_store_measures_a_skipped_pass_once_it_is_asked_for(monkeypatch, tmp_path):
-    monkeypatch.setattr(runner, "_EXTRA_PASS_BYTES", 1)
+    monkeypatch.setattr(extra_pass, "MOST_BYTES", 1)
 
     def statuses(devices):
         options = {"store": tmp_path / "store.jsonl", "devices": devices, **QUICK}
