@@ -14,6 +14,7 @@ import torch
 
 from .base.errors import BenchmarkError, Status, warn
 from .base.progress import Progress
+from .data.record import Record
 from .devices.device import CPU, Device
 from .devices.environment import describe_environment
 from .engine import extra_pass, failures
@@ -31,7 +32,7 @@ from .step.step import Metric
 class Outcome(_Outcome):
     "An outcome that can be edited, for the questions that still do so."
 
-    records: dict[Any, Any]
+    records: dict[tuple[str, str | None], Record]
     setup: dict[str, Any]
     environment: dict[str, Any]
     __setattr__ = object.__setattr__
