@@ -22,26 +22,49 @@ from ..model.inputs import Inputs, as_inputs, describe_inputs, map_inputs, trimm
 from ..model.model_file import ModelFile, open_model_file
 from ..model.reach import name_of_model, reachable
 from ..model.samples import Samples
-from ..options import BACKENDS, Options
+from ..options import Options
 from ..runtimes.backend import Backend, Eager
+from ..runtimes.catalog import BACKENDS
 from ..runtimes.keeping import check_keeps
 from ..step.step import Step
 from ..workloads.work import Forward
 
 # %% ../../nbs/engine/05_subject.ipynb #998a9fd6
 def _runtime_for(file: ModelFile, backend: Backend) -> Backend:
+    "The backend that runs a model file: the one asked for or, if none was, the first that can."
     suffix = file.path.suffix.lower()
     able = [kind for kind in BACKENDS.values() if kind.reads == suffix]
-    if type(backend) is not Eager and backend.reads != suffix:
-        raise ValueError(
-            f"The {backend.name} backend cannot run {file.path.name}. Use {' or '.join(k.name for k in able)}."
-        )
-    return able[0]() if type(backend) is Eager else backend
+    if backend == Eager():
+        return able[0]()
+    if backend.reads != suffix:
+        names = " or ".join(kind.name for kind in able)
+        raise ValueError(f"The {backend.name} backend cannot run {file.path.name}. Use {names}.")
+    return backend
 
 
+def _ensure_callable(model: object) -> None:
+    if type(model).__name__ == "ExportedProgram":
+        raise TypeError("`model` is an ExportedProgram, which cannot be called. Pass `model.module()`.")
+    if isinstance(model, type) and issubclass(model, nn.Module):
+        raise TypeError(f"`model` is the class {model.__name__}. Pass an instance of it.")
+    if not callable(model):
+        raise TypeError(f"`model` must be an nn.Module or another callable, not a {type(model).__name__}.")
+
+# %% ../../nbs/engine/05_subject.ipynb #98870db1
 _RecordT = TypeVar("_RecordT", bound=Record)
 
 
+def _limited_by(data: Samples, record: _RecordT) -> _RecordT:
+    marks: dict[str, Any] = {"notes": (*data.notes, *record.notes)}
+    if data.is_partial:
+        marks["partial"] = True
+    if isinstance(record, MemoryRecord) and not data.has_every_shape:
+        marks["lower_bounds"] = tuple(dict.fromkeys([*record.lower_bounds, *PEAK_FIGURES]))
+    if isinstance(record, ComputeRecord) and data.is_uneven_choice():
+        marks["estimated"] = True
+    return replace(record, **marks)
+
+# %% ../../nbs/engine/05_subject.ipynb #a0c2ef74
 @dataclass(frozen=True)
 class Subject:
     "A model, its inputs, and how to measure them."
@@ -57,15 +80,11 @@ class Subject:
         if isinstance(model, str | os.PathLike):
             check_keeps([options.setup.backend], [model])
             model, example = open_model_file(model)
-            sample = example if isinstance(sample, tuple) and not sample else sample
+            if isinstance(sample, tuple) and not sample:
+                sample = example
         if isinstance(model, ModelFile):
             options = options.updated(backend=_runtime_for(model, options.setup.backend))
-        if type(model).__name__ == "ExportedProgram":
-            raise TypeError("`model` is an ExportedProgram, which cannot be called. Pass `model.module()`.")
-        if isinstance(model, type) and issubclass(model, nn.Module):
-            raise TypeError(f"`model` is the class {model.__name__}. Pass an instance of it.")
-        if not callable(model):
-            raise TypeError(f"`model` must be an nn.Module or another callable, not a {type(model).__name__}.")
+        _ensure_callable(model)
         if isinstance(sample, Samples):
             return cls(model, next(iter(sample)), options, sample)
         return cls(model, map_inputs(trimmed, as_inputs(sample)), options)
@@ -75,6 +94,16 @@ class Subject:
         "Every sample."
         return [*self.data] if self.data else [self.inputs]
 
+    @property
+    def has_backend(self) -> bool:
+        "Whether something other than the model itself makes the calls."
+        return self.options.setup.backend != Eager()
+
+    @property
+    def has_eager(self) -> bool:
+        "Whether torch can call the model, as it cannot a runtime's file."
+        return not isinstance(self.model, ModelFile)
+
     def held(self) -> object:
         "The model and every sample's arguments, for whatever follows references."
         return self.model, [(sample.args, sample.kwargs) for sample in self.samples]
@@ -83,16 +112,9 @@ class Subject:
         "`record` with what holds for every figure that comes from calling the model."
         for feed in step.feeds:
             feed.ensure_unchanged()
-        of_data = self.data.notes if self.data else ()
         of_workload = self.options.setup.workload.notes(step.work, step.sample)
-        marks: dict[str, Any] = {"notes": (*of_data, *of_workload, *record.notes)}
-        if self.data and self.data.is_partial:
-            marks["partial"] = True
-        if self.data and not self.data.has_every_shape and isinstance(record, MemoryRecord):
-            marks["lower_bounds"] = tuple(dict.fromkeys([*record.lower_bounds, *PEAK_FIGURES]))
-        if self.data and self.data.is_uneven_choice() and isinstance(record, ComputeRecord):
-            marks["estimated"] = True
-        return replace(record, **marks)
+        record = replace(record, notes=(*of_workload, *record.notes))
+        return _limited_by(self.data, record) if self.data else record
 
     def home(self) -> Device:
         "The device to measure on when none is named: the accelerator that the model is on, or else the CPU."

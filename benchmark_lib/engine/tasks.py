@@ -28,7 +28,6 @@ from ..options import Setup
 from ..profilers.size import Size, unregistered_matrices, unregistered_parameters, without_hidden_parameters
 from ..profilers.speed import Speed
 from ..questions.compare.race import RaceRecord, race_sessions
-from ..runtimes.backend import Eager
 from ..sensors.host_memory import steady_malloc
 from ..sensors.spinning import running_threads, wait_until_asleep
 from ..step.step import Metric, Step
@@ -213,7 +212,7 @@ class Answer(Task):
                 each = tuple(outputs_from(session, one.call()) for one in step.each())
             return Outputs(each=each, shapes=tuple(feed.shape for feed in step.feeds))
         with session.eager() as step:  # on a device, this makes the first call
-            if not session.device and type(session.setup.backend) is Eager:
+            if not session.device and not session.subject.has_backend:
                 return outputs_from(session, step.call())
         if not session.device:
             with session.warm():
