@@ -17,5 +17,5 @@ setup(
     extras_require={name: packages.split() for name, packages in config["extras"].items()},
     entry_points={"console_scripts": [settings["console_script"]]},
     packages=find_packages(include=["benchmark_lib*"]),
-    package_data={"benchmark_lib": ["py.typed"]},
+    package_data={"benchmark_lib": ["py.typed", "__init__.pyi"]},
 )

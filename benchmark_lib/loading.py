@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from . import questions
-from .data.format import FORMAT, check_header, decode, decode_comparison
+from .data.format import FORMAT, check_header, decode
 from .data.text import FilePath, damage_explained, parse, read_bytes
 from .questions.measure.result import BenchmarkResult
 from .questions.sweep.result import Sweep
@@ -41,8 +41,6 @@ def _decoded(data: Any) -> Any:
     kind: Any = result_classes()[data["kind"]]
     if "_from_body" in vars(kind):
         return kind._from_body(data)
-    if kind._kind == "comparison":
-        return kind(**decode_comparison(data, BenchmarkResult))
     if kind._kind == "sweep":
         return kind(results=[BenchmarkResult._from_body({"result": one}) for one in data["results"]])
     if kind._kind == "layers":

@@ -17,10 +17,10 @@ from typing import Any
 from ..base.checks import check_choice
 from ..base.errors import InconclusiveError
 from ..data.format import file_text
+from ..gate.check import check
 from ..loading import load
 from ..questions.compare.decision import Decision
 from ..questions.compare.result import Comparison
-from ..questions.gate.gate import check
 from ..questions.measure.result import BenchmarkResult
 from ..views.exportable import Exportable
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'VERSION', 'CODES', 'Placed', 'check_header', 'file_text', 'encode', 'checked', 'decode', 'encode_record',
-           'decode_record', 'plain_value', 'encode_result', 'decode_result', 'encode_comparison', 'decode_comparison']
+           'decode_record', 'plain_value', 'encode_result', 'decode_result', 'encode_comparison']
 
 # %% ../../nbs/data/07_format.ipynb #de60f05f
 import re
@@ -18,13 +18,11 @@ from numbers import Integral, Real
 from types import FunctionType
 from typing import Any, TypeVar, get_args, get_origin
 
-from ..base.notes import Note
-from .judgements import Agreement, ScoreRecord, Speedup
+from ..base.notes import Note, Severity
 from .metrics import MODEL_RECORDS, RECORDS
+from .migration import with_old_notes_coded
 from .record import Count, Figure, Record, declarations
-from .result import ResultData
 from .text import to_json
-from ..questions.compare.data import ComparisonData
 
 # %% ../../nbs/data/07_format.ipynb #49b158e4
 FORMAT = "benchmark_lib"
@@ -47,7 +45,7 @@ def file_text(kind: str, body: dict[str, Any]) -> str:
 
 # %% ../../nbs/data/07_format.ipynb #f5f98dbf
 CODES = "note_codes"
-_FIELDS_OF_NOTES = {"notes", "reason", "reasons"}
+_FIELDS_OF_NOTES = {"notes", "reason"}  # with these the codes are always written, so that only old files lack them
 
 
 def _codes_of(value: Any) -> Any:
@@ -123,7 +121,8 @@ def _with_codes(value: Any, codes: Any) -> Any:
     if codes is None:
         return value
     if isinstance(value, str):
-        return Note(value, codes["code"], codes["severity"], codes["figure"])
+        severity = checked(Severity, codes["severity"], "severity")
+        return Note(value, checked(str, codes["code"], "code"), severity, checked(str, codes["figure"], "figure"))
     if isinstance(value, dict):
         return {key: _with_codes(item, codes.get(key)) for key, item in value.items()}
     return type(value)(_with_codes(item, code) for item, code in zip(value, codes, strict=True))
@@ -140,8 +139,11 @@ def decode(
     for spec in fields(kind):  # type: ignore[arg-type]
         if spec.name not in ready and data.get(spec.name) is not None:
             values[spec.name] = _decode_field(spec.type, data[spec.name], spec.name)
-    codes = data.get(CODES, {})
-    return kind(**{name: _with_codes(value, codes.get(name)) for name, value in values.items()}, **ready)
+    if CODES in data:
+        values = {name: _with_codes(value, data[CODES].get(name)) for name, value in values.items()}
+    else:
+        values = with_old_notes_coded(values)
+    return kind(**values, **ready)
 
 # %% ../../nbs/data/07_format.ipynb #7df7de83
 Placed = tuple[str, str | None, Record]  # a metric, a device's name if it belongs to one, and the record
@@ -203,52 +205,13 @@ def plain_value(value: Any) -> str | bool | int | float | None:
     return " ".join(str(text).split())[:_LONGEST_LABEL]
 
 # %% ../../nbs/data/07_format.ipynb #8b6d67e3
-_ResultT = TypeVar("_ResultT", bound=ResultData)
+def encode_result(result: Any) -> Any:
+    return result._body()["result"]
 
 
-def encode_result(result: ResultData) -> dict[str, Any]:
-    "One result as plain data."
-    return {
-        "name": result.name,
-        "point": [[axis, plain_value(value)] for axis, value in result.point.items()],
-        "setup": result.setup,
-        "environment": result.environment,
-        "records": [encode_record(*placed) for placed in result.records()],
-    }
+def decode_result(data: dict[str, Any], kind: Any) -> Any:
+    return kind._from_body({"result": data})
 
 
-def decode_result(data: dict[str, Any], kind: type[_ResultT]) -> _ResultT:
-    "The result that `encode_result` made `data` from."
-    scalars = dict[str, str | bool | int | float | None]
-    described = {name: checked(scalars, dict(data[name]), "") for name in ("point", "setup", "environment")}
-    return kind._of([*map(decode_record, data["records"])], name=checked(str, data["name"], ""), **described)
-
-
-def encode_comparison(found: ComparisonData) -> dict[str, Any]:
-    "A comparison as plain data."
-    candidates = [
-        {
-            "result": encode_result(result),
-            "speedups": [{"device": device, **encode(s)} for device, s in found.speedups.get(name, {}).items()],
-            "agreement": encode(found.agreement[name]) if name in found.agreement else None,
-            "score": encode(found.scores[name]) if name in found.scores else None,
-        }
-        for name, result in found.results.items()
-    ]
-    return {name: getattr(found, name) for name in ("tolerance", "notes", "recommendation")} | {
-        "candidates": candidates
-    }
-
-
-def decode_comparison(data: dict[str, Any], result_kind: type[ResultData]) -> dict[str, Any]:
-    "The fields of the comparison that `encode_comparison` made `data` from."
-    entries = {entry["result"]["name"]: entry for entry in data["candidates"]}
-    return {
-        "results": {name: decode_result(entry["result"], result_kind) for name, entry in entries.items()},
-        "speedups": {name: {s["device"]: decode(Speedup, s) for s in e["speedups"]} for name, e in entries.items()},
-        "agreement": {name: decode(Agreement, e["agreement"]) for name, e in entries.items() if e["agreement"]},
-        "scores": {name: decode(ScoreRecord, e["score"]) for name, e in entries.items() if e["score"]},
-        "tolerance": checked(float, data["tolerance"], ""),
-        "notes": checked(tuple[str, ...], data["notes"], ""),
-        "recommendation": checked(str, data["recommendation"], ""),
-    }
+def encode_comparison(found: Any) -> Any:
+    return found._body()

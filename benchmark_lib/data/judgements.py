@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from math import nan
 from typing import Literal
 
+from ..base.notes import Note
 from .record import Record, figure
 
 # %% ../../nbs/data/02_judgements.ipynb #cd7a8f4d
@@ -23,8 +24,8 @@ class Speedup:
     verdict: Literal["faster", "slower", "same", "inconclusive"] = "inconclusive"
 
 
-UNUSED_BACKEND = "`score` never called the model itself, so it says nothing of the backend."
-NOTHING_TO_COMPARE = "The outputs hold no numbers and no text."
+UNUSED_BACKEND = Note("`score` never called the model itself, so it says nothing of the backend.", "unused_backend")
+NOTHING_TO_COMPARE = Note("The outputs hold no numbers and no text.", "nothing_to_compare")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,18 +11,11 @@ from dataclasses import dataclass
 from math import isnan
 from typing import Literal
 
-from .metrics import ComputeRecord
-from .table import ABSENT, Entries, Entry, is_number
+from .record import Caveat
+from .table import ABSENT, Entries, Entry, flat_key, is_number
 
 # %% ../../nbs/data/04_limits.ipynb #5c568580
-Kind = Literal[
-    "exceeded",  # the figure is past its limit
-    "missing",  # there is no figure
-    "bound",  # it is only a lower bound
-    "partial",  # it is from the start of the data alone
-    "estimated",  # it is a mean over a random choice
-    "rough",  # it rests on too few calls
-]
+Kind = Caveat | Literal["exceeded", "missing"]  # a caveat, a figure that is past its limit, or no figure
 
 
 def checked_limits(limits: object) -> dict[str, float]:
@@ -58,10 +51,17 @@ class Violation:
             at_least = "at least " if self.entry.is_lower_bound else ""
             return f"{self.key} is {at_least}{plain_number(self.entry.value)}, {side} of {plain_number(self.limit)}."
         if self.kind == "partial":
-            return f"{self.key} is from only the start of the data. Give `Samples` a list, a `Dataset` or a `limit`."
+            return f"{self.key} is from only the start of the data. {self.entry.caveats['partial']}"
         if self.kind == "rough":
-            return f"{self.key} cannot be held to a limit. {record._shortfall(self.entry.name)}"
-        why = record.reason or " ".join(record.notes) or "It does not apply to this run."
+            return f"{self.key} cannot be held to a limit. {self.entry.caveats['rough']}"
+        if self.kind == "wrong":
+            return f"{self.key}: {self.entry.caveats['wrong']}"
+        if record.reason:
+            why = record.reason
+        elif record.notes:
+            why = " ".join(record.notes)
+        else:
+            why = "It does not apply to this run."
         state = {"bound": "a lower bound", "estimated": "an estimate"}.get(self.kind, record.status)
         return f"{self.key} has no exact figure ({state}). {why}"
 
@@ -69,23 +69,38 @@ class Violation:
 def _kind_of(entry: Entry, limit: float | None) -> Kind | None:
     if isnan(entry.value):
         return "missing"
-    if entry.is_lower_bound:
-        is_over = limit is not None and entry.figure.better == "lower" and entry.value > limit
-        return "exceeded" if is_over else "bound"
-    if limit is not None and not entry.is_within(limit):
-        return "exceeded"
-    if limit is not None and entry.record.partial:
+    caveats = entry.caveats
+    is_floor = entry.figure.better == "higher"
+    if limit is not None:
+        if is_floor and entry.value < limit and "bound" not in caveats:
+            return "exceeded"
+        if not is_floor and entry.value > limit:
+            return "exceeded"
+    if "bound" in caveats:
+        return "bound"
+    if limit is not None and "partial" in caveats:
         return "partial"
-    if limit is not None and isinstance(entry.record, ComputeRecord) and entry.record.estimated:
+    if limit is not None and "estimated" in caveats:
         return "estimated"
-    if entry.record._shortfall(entry.name):
+    if "rough" in caveats:
         return "rough"
     return None
+
+
+def _wrong_outputs(table: Entries) -> list[Violation]:
+    "One for each record that was measured on wrong outputs."
+    found = {}
+    for entry in table.values():
+        key = flat_key(entry.metric, entry.device)
+        if key not in found and "wrong" in entry.caveats:
+            found[key] = Violation("wrong", key, entry, None)
+    return list(found.values())
 
 
 def violations(
     table: Entries,
     limits: Mapping[str, float | None],  # by flat key; None asks only for a figure that can be relied on
+    outputs_may_differ: bool = True,  # from those of the model itself, as where a score judges them
 ) -> list[Violation]:
     "Each limit that the figures in `table` are not shown to keep."
     found = []
@@ -93,4 +108,6 @@ def violations(
         entry = table.get(key, ABSENT)
         if kind := _kind_of(entry, limit):
             found.append(Violation(kind, key, entry, limit))
+    if not outputs_may_differ:
+        found += _wrong_outputs(table)
     return found

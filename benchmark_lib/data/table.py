@@ -12,7 +12,7 @@ from math import isnan, nan
 from numbers import Real
 
 from ..base.checks import check_choice
-from .record import Count, Figure, Record, declarations
+from .record import Caveats, Count, Figure, Record, declarations, mark_of
 
 # %% ../../nbs/data/03_table.ipynb #b2b5974d
 @dataclass(frozen=True)
@@ -27,9 +27,24 @@ class Entry:
     device: str | None = None
 
     @property
+    def caveats(self) -> Caveats:
+        "What keeps the value from being taken as it stands."
+        return self.record._caveats(self.name)
+
+    @property
+    def mark(self) -> str:
+        "What follows the value, if it was not measured outright."
+        return mark_of(self.caveats)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        "Its 95% interval, or two NaNs."
+        return self.record._interval(self.name)
+
+    @property
     def is_lower_bound(self) -> bool:
         "Whether the value leaves something out."
-        return self.record._is_lower_bound(self.name)
+        return "bound" in self.caveats
 
     @property
     def exact(self) -> float:
@@ -44,11 +59,7 @@ class Entry:
     @property
     def title(self) -> str:
         "The words for it on a plot."
-        return self.figure.label + self.record._mark() + (f" on {self.device}" if self.device else "")
-
-    def is_within(self, limit: float) -> bool:
-        "Whether it is no worse than `limit`. NaN never is."
-        return self.exact >= limit if self.figure.better == "higher" else self.exact <= limit
+        return self.figure.label + self.mark + (f" on {self.device}" if self.device else "")
 
 
 Entries = dict[str, Entry]
@@ -57,7 +68,7 @@ ABSENT = Entry(nan, Figure(""))
 
 def flat_key(*parts: str | None) -> str:
     "The name of a figure in `as_dict`, from its metric, its device and its field."
-    return "_".join(filter(None, parts))
+    return "_".join(part for part in parts if part)
 
 
 def entries_of(record: Record, metric: str = "", device: str | None = None) -> Entries:
@@ -83,17 +94,18 @@ def column(key: str, tables: Iterable[Entries]) -> list[Entry]:
 
 def representative(entries: Iterable[Entry]) -> Entry:
     "The entry that a column is named after: an estimate, if there is one."
-    return max((entry for entry in entries if entry is not ABSENT), key=lambda entry: entry.record._is_estimate())
+    return max((entry for entry in entries if entry is not ABSENT), key=lambda entry: bool(entry.mark))
 
 
 def pareto_front(tables: Mapping[str, Entries], keys: Sequence[str], minimize: Sequence[str] = ()) -> list[str]:
     "The names that no other matches on every key and beats on one. One with a NaN takes no part."
-    columns = [
-        [entry.exact if key in minimize else entry.cost for entry in column(key, tables.values())] for key in keys
-    ]
-    costs = {name: cost for name, *cost in zip(tables, *columns, strict=True) if not any(map(isnan, cost))}
+    costs: dict[str, list[float]] = {name: [] for name in tables}
+    for key in keys:
+        for name, entry in zip(tables, column(key, tables.values()), strict=True):
+            costs[name].append(entry.exact if key in minimize else entry.cost)
+    known = {name: cost for name, cost in costs.items() if not any(map(isnan, cost))}
 
     def beats(one: list[float], other: list[float]) -> bool:
         return one != other and all(a <= b for a, b in zip(one, other, strict=True))
 
-    return [name for name, cost in costs.items() if not any(beats(other, cost) for other in costs.values())]
+    return [name for name, cost in known.items() if not any(beats(other, cost) for other in known.values())]

@@ -73,7 +73,8 @@ def keep_export(
             file.write(comment(" ".join(checksums.values())))
     with ExitStack() as drafts:
         for name in (keep.name, *checksums):
-            shutil.copyfile(folder / name, drafts.enter_context(replacing(keep.with_name(name))))
+            with open(folder / name, "rb") as exported:
+                shutil.copyfileobj(exported, drafts.enter_context(replacing(keep.with_name(name))))
 
 # %% ../../nbs/runtimes/03_keeping.ipynb #348a35dd
 def check_keeps(backends: Iterable[Backend], models: Iterable[object]) -> None:

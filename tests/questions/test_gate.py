@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import Note
 from benchmark_lib.data.judgements import Agreement, Speedup
-from benchmark_lib.data.metrics import BUSY, SpeedRecord
+from benchmark_lib.data.metrics import SpeedRecord
 
 PATH = Path(__file__).parents[1] / "fixtures/result.v1.json"
 
@@ -181,7 +182,7 @@ def test_wrong_outputs_neither_pass_nor_win(baseline):
 
 def test_a_busy_machine_excuses_no_slowdown(baseline):
     def busy(p50_ms):
-        return with_speed(baseline, p50_ms=p50_ms, notes=(f"{BUSY}.",))
+        return with_speed(baseline, p50_ms=p50_ms, notes=(Note("Other programs ran.", "busy", "disturbed"),))
 
     assert [outcome(busy(ms), baseline=baseline) for ms in (11, 30, 500)] == ["pass", "inconclusive", "breach"]
     assert [outcome(baseline, baseline=busy(ms)) for ms in (30, 1)] == ["inconclusive", "breach"]

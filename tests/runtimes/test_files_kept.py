@@ -57,11 +57,11 @@ def test_a_full_disk_leaves_the_earlier_export_whole(monkeypatch):
     before = contents()
 
     def fills_the_disk(source, target):
-        Path(target).write_bytes(Path(source).read_bytes()[:100])
-        if Path(source).suffix == ".bin":
+        target.write(source.read(100))
+        if Path(source.name).suffix == ".bin":
             raise OSError("No space left on device")
 
-    monkeypatch.setattr(keeping.shutil, "copyfile", fills_the_disk)
+    monkeypatch.setattr(keeping.shutil, "copyfileobj", fills_the_disk)
     with pytest.raises(bl.BenchmarkError, match="No space"):
         keep(bl.OpenVino(keep="out.xml"), 2)
     assert contents() == before
