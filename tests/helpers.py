@@ -3,6 +3,7 @@ import math
 import time
 import warnings
 
+import psutil
 import pytest
 import torch
 import zoo
@@ -43,6 +44,12 @@ def all_nan(record):
 
 def all_finite(record):
     return record.status == "ok" and all(map(math.isfinite, record.figures().values()))
+
+
+def leave_free(monkeypatch, size_bytes):
+    """Have the system say that so much of its memory is free."""
+    memory = psutil.virtual_memory()._replace(available=size_bytes)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
 
 
 def spin(seconds):

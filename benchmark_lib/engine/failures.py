@@ -47,10 +47,10 @@ def report_failures(outcomes: Iterable[tuple[str, Outcome]], strict: bool) -> No
             if record.status != "ok":
                 causes[record.status, record.reason].append(_Loss(name, task, device))
     for (status, reason), losses in causes.items():
-        message = Note(f"{_what_was_lost(losses)} not measured ({status}). {reason}", code_of(reason))
+        text = f"{_what_was_lost(losses)} not measured ({status}). {reason}"
         if not strict or status == "skipped":  # nobody asked for what was skipped
-            warn(str(message))
+            warn(Note(text, "not_measured"))
         elif status == "unsupported":
-            raise UnsupportedDeviceError(message)
+            raise UnsupportedDeviceError(Note(text, code_of(reason)))
         else:
-            raise BenchmarkError(message, status)
+            raise BenchmarkError(Note(text, code_of(reason)), status)

@@ -5,6 +5,7 @@ from torch import nn
 from torch.ao import quantization
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 from benchmark_lib.core import device_supported, ensure_device_supported, is_quantized
 
 INT8_CASES = {"int8_static_eager", "int8_static_fx", "int8_static_scripted", "int8_dynamic_linear", "int8_dynamic_lstm"}
@@ -86,7 +87,7 @@ def test_int8_resnet_is_measured_on_the_cpu_and_skipped_on_cuda():
     for records in (result.speed, result.memory, result.energy):
         assert all_finite(records["cpu"])
         assert all_nan(records["cuda"]) and records["cuda"].status == "unsupported"
-    assert len(warned) == 1 and warned[0].startswith("cuda: ") and "CPU-only" in warned[0]
+    assert len(warned) == 1 and "cuda" in warned[0] and code_of(result.speed["cuda"].reason) == "cpu_only"
     assert all_finite(result.size) and result.compute.macs > 0
 
 
@@ -99,8 +100,9 @@ def test_size_and_compute_work_when_no_device_does():
 def test_single_entries_raise_before_any_forward_pass(entry):
     model, calls = dynamic_int8(mlp()), []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
-    with pytest.raises(bl.UnsupportedDeviceError, match="`0` is quantized"):
+    with pytest.raises(bl.UnsupportedDeviceError, match="`0`") as refusal:
         entry(model, torch.ones(1, 16), device="cuda", isolate=False)
+    assert code_of(refusal.value.reason) == "cpu_only"
     with pytest.raises(RuntimeError):
         ensure_device_supported(model, torch.device("cuda"))
     assert not calls

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from helpers import mlp, quick_benchmark
+from helpers import leave_free, mlp, quick_benchmark
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -134,10 +134,12 @@ def test_ctrl_c_in_this_process_restores_the_model():
 
 
 def test_weights_too_large_to_back_up_are_watched(monkeypatch):
-    monkeypatch.setattr(preserve, "free_bytes", lambda: 0)
+    leave_free(monkeypatch, 0)
     assert quick_benchmark(mlp(), torch.ones(16), isolate=False)[1] == []
-    _, warned = quick_benchmark(nn.Embedding(4, 64, max_norm=0.1), torch.arange(4), isolate=False)
-    assert len(warned) == 1 and "stay changed" in warned[0]
+    model = nn.Embedding(4, 64, max_norm=0.1)
+    before = model.weight.detach().clone()
+    _, warned = quick_benchmark(model, torch.arange(4), isolate=False)
+    assert len(warned) == 1 and not torch.equal(model.weight, before)
 
 
 class Wrapping(MutableMapping):

@@ -15,9 +15,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from helpers import QUICK, all_finite, all_nan, mlp, quick_benchmark, segfault
+from helpers import QUICK, all_finite, all_nan, leave_free, mlp, quick_benchmark, segfault
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 from benchmark_lib.engine.isolation import server, watch
 
 X = torch.ones(1, 16)
@@ -29,27 +30,32 @@ def kills_the_server(x):
 
 
 FAULTS = {
-    "segfault": (segfault, "crashed", ["SIGSEGV", "helpers.py", "ctypes.string_at(0)"]),
-    "abort": (lambda x: os.abort(), "crashed", ["SIGABRT", "os.abort()"]),
-    "sigkill": (lambda x: os.kill(os.getpid(), signal.SIGKILL), "crashed", ["SIGKILL"]),
-    "sys.exit": (lambda x: sys.exit(3), "crashed", ["sys.exit(3)"]),
-    "os._exit": (lambda x: os._exit(0), "crashed", ["code 0"]),
-    "sleep": (lambda x: time.sleep(600), "timeout", ["time.sleep(600)", "`timeout`"]),
-    "holds the GIL": (lambda x: ctypes.PyDLL(None).pause() + ctypes.PyDLL(None).pause(), "timeout", ["pause()"]),
-    "allocation": (lambda x: torch.empty(2**55), "out_of_memory", ["smaller batch"]),
-    "python allocation": (lambda x: bytearray(2**55), "out_of_memory", ["MemoryError"]),
-    "reads stdin": (lambda x: input(), "failed", ["EOFError"]),
-    "kills the server": (kills_the_server, "crashed", ["died"]),
+    "segfault": (segfault, "crashed", "died", ["SIGSEGV", "helpers.py", "ctypes.string_at(0)"]),
+    "abort": (lambda x: os.abort(), "crashed", "died", ["SIGABRT", "os.abort()"]),
+    "sigkill": (lambda x: os.kill(os.getpid(), signal.SIGKILL), "crashed", "died", ["SIGKILL"]),
+    "sys.exit": (lambda x: sys.exit(3), "crashed", "exited", ["sys.exit(3)"]),
+    "os._exit": (lambda x: os._exit(0), "crashed", "died", ["code 0"]),
+    "sleep": (lambda x: time.sleep(600), "timeout", "overdue", ["time.sleep(600)", "`timeout`"]),
+    "holds the GIL": (
+        lambda x: ctypes.PyDLL(None).pause() + ctypes.PyDLL(None).pause(),
+        "timeout",
+        "overdue",
+        ["pause()"],
+    ),
+    "allocation": (lambda x: torch.empty(2**55), "out_of_memory", "allocation_failed", []),
+    "python allocation": (lambda x: bytearray(2**55), "out_of_memory", "allocation_failed", ["MemoryError"]),
+    "reads stdin": (lambda x: input(), "failed", "raised", ["EOFError"]),
+    "kills the server": (kills_the_server, "crashed", "server_died", []),
 }
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_becomes_a_record(name):
-    model, status, says = FAULTS[name]
+    model, status, code, says = FAULTS[name]
     result, warned = quick_benchmark(model, X, timeout=1 if status == "timeout" else None)
     assert result.size.status == "ok" and len(warned) == 1
     for record in (result.compute, result.speed["cpu"], result.memory["cpu"], result.energy["cpu"]):
-        assert record.status == status and all_nan(record)
+        assert (record.status, code_of(record.reason)) == (status, code) and all_nan(record)
         assert all(part in record.reason for part in says), record.reason
     assert all_finite(bl.measure_speed(mlp(), X, **QUICK))
 
@@ -87,7 +93,7 @@ def test_a_model_that_eats_the_memory_is_stopped(monkeypatch):
 
 
 def test_a_second_copy_that_would_not_fit_names_the_way_out(monkeypatch):
-    monkeypatch.setattr(watch, "free_bytes", lambda: 1000)
+    leave_free(monkeypatch, 1000)
     result, warned = quick_benchmark(mlp(), X)
     assert result.speed["cpu"].status == "out_of_memory" and "isolate=False" in warned[0]
 
@@ -201,14 +207,14 @@ def test_a_cleaner_that_removes_the_jobs_folder_ends_the_wait():
         shutil.rmtree(tempfile.gettempdir())
         time.sleep(600)
 
-    assert "temporary folder was removed" in quick_benchmark(cleans, X, metrics="speed")[0].speed["cpu"].reason
+    assert code_of(quick_benchmark(cleans, X, metrics="speed")[0].speed["cpu"].reason) == "folder_removed"
     assert all_finite(bl.measure_speed(mlp(), X, **QUICK))
 
 
 def test_a_worker_that_never_starts_is_given_up(monkeypatch):
     monkeypatch.setattr(watch, "_START_S", 0.3)
     monkeypatch.setattr(server.Server, "submit", lambda self, folder: None)
-    assert "No worker had started" in quick_benchmark(mlp(), X, metrics="speed")[0].speed["cpu"].reason
+    assert code_of(quick_benchmark(mlp(), X, metrics="speed")[0].speed["cpu"].reason) == "never_started"
 
 
 @pytest.mark.parametrize("trouble", ["closed", "narrow", "absent"])
@@ -227,7 +233,7 @@ def test_a_timeout_names_the_stage_that_was_running():
     result, _ = quick_benchmark(
         lambda: calls.append(time.sleep(600 * (len(calls) > 2))), (), metrics="speed", timeout=2
     )
-    assert "speed" in result.speed["cpu"].reason
+    assert "measuring speed" in result.speed["cpu"].reason
 
 
 def test_a_death_in_one_metric_leaves_those_that_were_waiting():

@@ -363,3 +363,14 @@ def test_a_parameter_subclass_keeps_its_class_and_its_attributes(isolate):
     model = Layer()
     weight = model.weight
     assert bl.measure_compute(model, torch.ones(2, 16), isolate=isolate).macs == 128 and model.weight is weight
+
+
+def test_the_compilers_configuration_arrives():
+    import torch._dynamo.config
+
+    def settings():
+        config = torch._dynamo.config
+        return config.recompile_limit, [function(2) for function in config.reorderable_logging_functions]
+
+    with torch._dynamo.config.patch(recompile_limit=3, reorderable_logging_functions={lambda x: x + 1}):
+        assert in_worker(settings) == (3, [3])

@@ -8,6 +8,7 @@ from helpers import QUICK, all_finite, mlp, segfault, with_warnings
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 
 pytestmark = pytest.mark.gpu
 ONE_CALL = {"steps": 1, "warmup": 0}
@@ -53,7 +54,7 @@ def test_the_largest_batch_has_all_the_room_beside_one_copy(share, isolate):
     rows = free_bytes() // PIECE_BYTES
     best = bl.largest_batch(model, X, isolate=isolate, **ONE_CALL)
     assert rows - 6 <= best.point["batch_size"] <= rows  # a worker's context takes up to about 1 GiB
-    assert "Your own copy of the model" in best.memory["cuda"].notes[1]
+    assert "own_copy" in map(code_of, best.memory["cuda"].notes)
 
 
 def test_a_batch_sweep_beside_a_model_that_fills_the_card():

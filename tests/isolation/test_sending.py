@@ -20,6 +20,7 @@ from helpers import QUICK, all_nan, quick_benchmark
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 
 X = torch.ones(1, 4)
 
@@ -44,7 +45,8 @@ def assert_refused(model, path):
     result, warned = quick_benchmark(nn.Sequential(model), X, metrics=("size", "compute", "speed"))
     for record in (result.compute, result.speed["cpu"]):
         assert record.status == "unsupported" and all_nan(record)
-        assert f"`{path}` cannot be sent" in record.reason and "`isolate=False`" in record.reason
+        assert code_of(record.reason) == "unsendable"
+        assert f"`{path}`" in record.reason and "`isolate=False`" in record.reason
     assert result.size.num_params == 20 and result.setup["isolate"] and len(warned) == 1
 
 
@@ -190,7 +192,7 @@ def test_a_lazy_model_is_not_called_here_for_its_size():
 def test_isolate_false_is_the_way_out():
     rows = (row for row in range(10**6))
     assert bl.measure_speed(lambda: next(rows), (), isolate=False, **QUICK).status == "ok"
-    with pytest.raises(bl.UnsupportedDeviceError, match="`rows` cannot be sent"):
+    with pytest.raises(bl.UnsupportedDeviceError, match="`rows`"):
         bl.measure_speed(lambda: next(rows), (), **QUICK)
 
 

@@ -11,6 +11,7 @@ from helpers import QUICK, segfault, with_warnings
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 from benchmark_lib.questions.fit import largest_batch
 
 MIB = 2**20
@@ -76,11 +77,12 @@ def test_tune_needs_room_for_the_original_and_one_candidate(monkeypatch):
 def test_without_sharing_no_answer_is_given_too_low(card):
     card.shares_memory = False
     model = Widens(3.8).to("sim")
-    ways_out = r"Your own copy of the model takes 3\.80 MiB.*`model\.cpu\(\)`.*`isolate=False`"
+    ways_out = r"3\.80 MiB.*`model\.cpu\(\)`.*`isolate=False`"
     with pytest.raises(bl.BenchmarkError, match=ways_out):
         bl.largest_batch(model, X, **ONE_CALL)
-    with pytest.raises(bl.BenchmarkError, match=ways_out):
+    with pytest.raises(bl.BenchmarkError, match=ways_out) as failure:
         bl.measure_speed(model, X.repeat(16, 1), **ONE_CALL)
+    assert code_of(failure.value.reason) == "own_copy"
     assert bl.largest_batch(model, X, {"memory_sim_peak_mib": 5}, **ONE_CALL).point["batch_size"] == 4
     assert bl.largest_batch(model.cpu(), X, device="sim", **ONE_CALL).point["batch_size"] == 24
 

@@ -9,6 +9,7 @@ from helpers import QUICK, all_finite, all_nan, dynamic_int8, mlp, quick_benchma
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 from benchmark_lib.cli.commands import main
 from benchmark_lib.core import available_devices, device_supported
 from benchmark_lib.engine import extra_pass
@@ -76,8 +77,9 @@ def test_a_sweep_gates_what_is_built_in_the_worker():
 
 
 def test_int8_is_refused_before_any_call():
-    with pytest.raises(bl.UnsupportedDeviceError, match="CPU-only"):
+    with pytest.raises(bl.UnsupportedDeviceError) as refusal:
         bl.measure_speed(dynamic_int8(mlp()), X, device="sim")
+    assert code_of(refusal.value.reason) == "cpu_only"
 
 
 @pytest.mark.parametrize(
@@ -96,7 +98,7 @@ def test_work_on_one_device_is_not_filed_under_the_other(model, device):
 
 def test_work_that_is_partly_on_the_host_gets_a_note():
     speed = bl.measure_speed(lambda x: (x @ x.T).cpu() @ X, X, device="sim", **QUICK)
-    assert any("runs on the CPU" in note for note in speed.notes)
+    assert "partly_on_cpu" in map(code_of, speed.notes)
 
 
 def test_a_model_that_is_divided_between_devices_is_counted_but_not_timed():
@@ -163,12 +165,14 @@ def test_size_and_compute_survive_a_crash_on_the_accelerator():
         assert (result.speed["sim"].status, result.size.num_params, result.compute.macs) == ("crashed", 340, 640)
 
 
-@pytest.mark.parametrize(("limit", "says"), [("MOST_BYTES", "memory"), ("MOST_MACS_PER_THREAD", "MACs")])
-def test_the_cpu_pass_of_a_large_model_is_skipped_unless_it_is_asked_for(monkeypatch, limit, says):
+@pytest.mark.parametrize(
+    ("limit", "code"), [("MOST_BYTES", "extra_too_large"), ("MOST_MACS_PER_THREAD", "extra_too_slow")]
+)
+def test_the_cpu_pass_of_a_large_model_is_skipped_unless_it_is_asked_for(monkeypatch, limit, code):
     monkeypatch.setattr(extra_pass, limit, 1)
     result, warned = with_warnings(bl.benchmark, mlp(), X, strict=True, **NO_ENERGY)
     assert all_finite(result.speed["sim"]) and all_nan(result.speed["cpu"]) and result.speed["cpu"].status == "skipped"
-    assert len(warned) == 1 and says in warned[0] and 'devices="cpu"' in warned[0]
+    assert len(warned) == 1 and code_of(result.speed["cpu"].reason) == code and 'devices="cpu"' in warned[0]
     assert all_finite(bl.benchmark(mlp(), X, devices=["sim", "cpu"], **NO_ENERGY).speed["cpu"])
     assert all_finite(with_warnings(bl.benchmark, dynamic_int8(mlp()), X, **NO_ENERGY)[0].speed["cpu"])
     assert main("run torch.nn:PReLU -i 4 -m size,speed --steps 2".split()) == 0
@@ -190,7 +194,7 @@ def test_a_cpu_pass_that_fails_is_skipped_unless_it_is_asked_for(fault):
     model.register_forward_pre_hook(lambda module, args: fault() if args[0].is_cpu else None)
     result, warned = with_warnings(bl.benchmark, model, X, strict=True, **NO_ENERGY)
     assert (result.speed["sim"].status, result.speed["cpu"].status, result.compute.macs) == ("ok", "skipped", 640)
-    assert all_nan(result.speed["cpu"]) and "did not run there" in warned[0]
+    assert all_nan(result.speed["cpu"]) and code_of(result.speed["cpu"].reason) == "extra_failed" and len(warned) == 1
     with pytest.raises(bl.BenchmarkError):
         bl.benchmark(model, X, devices=["sim", "cpu"], strict=True, **NO_ENERGY)
 
