@@ -1,6 +1,7 @@
 import contextlib
 import math
 import os
+import sys
 import tempfile
 import warnings
 from types import SimpleNamespace
@@ -15,6 +16,8 @@ import benchmark_lib as bl
 from benchmark_lib.devices.device import Device
 from benchmark_lib.runtimes import backend as base
 from benchmark_lib.runtimes import onnx
+from benchmark_lib.runtimes.backend import Target
+from benchmark_lib.runtimes.file_backend import with_statuses
 
 X = torch.linspace(-1, 1, 64).view(4, 16)
 
@@ -52,19 +55,22 @@ class CountsItsCalls(nn.Module):
         return x.sin()
 
 
+def codes(record):
+    return {note.code for note in record.notes}
+
+
 def test_graph_breaks_and_recompilation_are_noted():
     backend = bl.Compile(backend="eager")
-    assert "Graph breaks" in " ".join(speed(lambda x: (print(end=""), x.sin())[1].cos(), backend=backend).notes)
-    assert "recompiled" in " ".join(speed(CountsItsCalls(), backend=backend, warmup=0).notes)
-    whole = " ".join(speed(mlp(), backend=bl.Compile(backend="aot_eager")).notes)
-    assert "Graph breaks" not in whole and "recompiled" not in whole
+    assert "graph_breaks" in codes(speed(lambda x: (print(end=""), x.sin())[1].cos(), backend=backend))
+    assert "recompiled" in codes(speed(CountsItsCalls(), backend=backend, warmup=0))
+    assert not {"graph_breaks", "recompiled"} & codes(speed(mlp(), backend=bl.Compile(backend="aot_eager")))
 
 
 def test_the_check_allows_for_edited_inputs_and_random_outputs():
     backend = bl.Compile(backend="eager")
     assert speed(lambda x: x.mul_(0.5) + 1, backend=backend).matches_eager is True
     random = speed(torch.rand_like, backend=backend)
-    assert random.matches_eager is None and "varies by itself" in random.notes[0]
+    assert random.matches_eager is None and "unchecked" in codes(random)
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
@@ -102,9 +108,7 @@ def test_onnxruntime():
     result = comparison.results["onnx"]
     assert comparison.agreement["onnx"].agrees and result.speed["cpu"].matches_eager
     memory = result.memory["cpu"]
-    assert (
-        math.isnan(memory.peak_mib) and math.isnan(memory.activations_mib) and "allocator of its own" in memory.reason
-    )
+    assert math.isnan(memory.peak_mib) and math.isnan(memory.activations_mib) and memory.reason.code == "hidden_memory"
     assert math.isnan(memory.process_mib) and memory.process_peak_growth_mib >= 0 and model.training
 
 
@@ -124,10 +128,11 @@ def test_what_onnxruntime_cannot_do():
 def test_a_provider_that_falls_back_is_refused_and_tf32_is_off_only_if_all_of_torchs_is(tf32, options, monkeypatch):
     runtime = mock.Mock()
     runtime.InferenceSession.return_value.get_providers.return_value = ["CPUExecutionProvider"]
-    monkeypatch.setattr(onnx, "_onnxruntime", lambda: runtime)
-    monkeypatch.setattr(onnx, "tf32_kinds", lambda place: tf32)
-    with pytest.raises(bl.BenchmarkError, match="would have used CPUExecutionProvider"):
-        onnx._open_session("model.onnx", "CUDAExecutionProvider", torch.device("cuda:1"))
+    monkeypatch.setitem(sys.modules, "onnxruntime", runtime)
+    monkeypatch.setattr(onnx, "tf32_kinds", lambda device: tf32)
+    with pytest.raises(bl.BenchmarkError, match="CPUExecutionProvider") as raised, with_statuses():
+        bl.OnnxRuntime().loader(Target(torch.device("cuda:1")))("model.onnx")
+    assert raised.value.status == "unavailable"
     providers = runtime.InferenceSession.call_args.kwargs["providers"]
     assert providers == [("CUDAExecutionProvider", {"device_id": 1, **options})]
 
@@ -238,7 +243,7 @@ def test_a_fallback_to_eager_is_named():
     with torch._dynamo.config.patch(suppress_errors=True):
         partly = speed(nn.Sequential(nn.Tanh(), Scale(), mlp()), backend=bl.Compile(backend=refuses_linear))
     by_the_user = speed(torch.compile(CountsItsCalls(), backend="eager", dynamic=False), warmup=20)
-    assert all("timed in eager mode" in " ".join(found.notes) for found in (too_often, partly, by_the_user))
+    assert all("partly_eager" in codes(found) for found in (too_often, partly, by_the_user))
 
 
 class Scale(nn.Module):
@@ -261,4 +266,4 @@ def test_a_backend_that_did_not_run_has_no_score_and_one_that_was_not_called_say
     }
     found, _ = with_warnings(bl.compare_backends, mlp(), X, score=lambda model: model.training + 1, **options)
     assert [score.status for score in found.scores.values()] == ["ok", "unsupported", "ok"]
-    assert "says nothing of the backend" in " ".join(repr(found).split())
+    assert codes(list(found.scores.values())[-1]) == {"unused_backend"}

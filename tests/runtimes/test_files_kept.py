@@ -11,7 +11,7 @@ from onnx_files import product
 
 import benchmark_lib as bl
 from benchmark_lib.runtimes import keeping
-from benchmark_lib.runtimes.openvino import _openvino
+from benchmark_lib.runtimes.openvino import import_openvino
 
 pytest.importorskip("onnxruntime"), pytest.importorskip("openvino")
 X = torch.ones(1, 64)
@@ -34,7 +34,7 @@ def contents():
 
 
 def first_output(path):
-    return _openvino().Core().compile_model(path, "CPU")([X.numpy()])[0][0, 0]
+    return import_openvino().Core().compile_model(path, "CPU")([X.numpy()])[0][0, 0]
 
 
 @pytest.mark.parametrize(("kind", "name", "companion"), KINDS)

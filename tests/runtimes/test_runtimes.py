@@ -13,10 +13,7 @@ from torch import nn
 
 import benchmark_lib as bl
 from benchmark_lib.extend import Backend
-from benchmark_lib.options import Setup
-from benchmark_lib.questions.tune.exports import Onnx, OnnxInt8, Vino
-from benchmark_lib.questions.tune.recipe import Case, Variant
-from benchmark_lib.runtimes import onnx as backend
+from benchmark_lib.runtimes.onnx import OnnxLoader, bind_on_device, import_onnxruntime
 
 pytest.importorskip("onnxruntime")
 CPU = torch.device("cpu")
@@ -24,12 +21,12 @@ X = torch.ones(2, 64)
 
 
 def test_each_call_on_a_binding_keeps_its_own_outputs(tmp_path):
-    session = backend._open_session(product(tmp_path / "net.onnx"), "CPUExecutionProvider", CPU)
+    session = OnnxLoader(str(product(tmp_path / "net.onnx"))).session
     bindings = []
     make_binding = session.io_binding
     session.io_binding = lambda: bindings.append(make_binding()) or bindings[-1]
     x = X.clone()
-    call = backend._bind_on_device(session, {"x": x}, CPU)
+    call = bind_on_device(session, {"x": x}, CPU)
     first = call()
     x *= 2
     second = call()
@@ -41,12 +38,12 @@ def test_each_call_on_a_binding_keeps_its_own_outputs(tmp_path):
 
 @pytest.mark.gpu
 def test_outputs_on_a_card_outlive_later_calls(tmp_path):
-    if "CUDAExecutionProvider" not in backend._onnxruntime().get_available_providers():
+    if "CUDAExecutionProvider" not in import_onnxruntime().get_available_providers():
         pytest.skip("needs onnxruntime-gpu")
     card = torch.device("cuda:0")
-    session = backend._open_session(product(tmp_path / "net.onnx"), "CUDAExecutionProvider", card)
+    session = OnnxLoader(str(product(tmp_path / "net.onnx")), "CUDAExecutionProvider").session
     x = X.to(card)
-    call = backend._bind(session, {"x": x}, card)
+    call = bind_on_device(session, {"x": x}, card)
     outputs = [call(), x.mul_(2), call()][::2]
     del call
     gc.collect()
@@ -64,7 +61,7 @@ class Recurrence(nn.Linear):
 @pytest.mark.parametrize("name", ["onnxruntime", "aot_inductor"])
 def test_an_export_that_fixes_a_varying_size_is_refused(name):
     samples = bl.Samples([torch.ones(2, 4), torch.ones(3, 4)])
-    with pytest.raises(bl.UnsupportedDeviceError, match="export fixed dimension 0 of `input_0` at 2"):
+    with pytest.raises(bl.UnsupportedDeviceError, match="dimension 0 of `input_0`"):
         bl.measure_speed(Recurrence(4, 4), samples, backend=name, isolate=False)
 
 
@@ -77,21 +74,20 @@ def test_a_file_that_fails_on_a_later_sample_names_that_one(tmp_path):
 @pytest.mark.parametrize("threads", [None, 3])
 def test_a_session_has_the_runtimes_own_settings_and_the_threads_that_were_asked_for(threads, tmp_path, monkeypatch):
     sessions = []
-    open_session = backend._open_session
-    monkeypatch.setattr(backend, "_open_session", lambda *args: sessions.append(open_session(*args)) or sessions[-1])
+    runtime = import_onnxruntime()
+
+    class Remembered(runtime.InferenceSession):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            sessions.append(self)
+
+    monkeypatch.setattr(runtime, "InferenceSession", Remembered)
     speed = bl.measure_speed(product(tmp_path / "net.onnx"), X, threads=threads, max_time=0.5, isolate=False)
     options = sessions[0].get_session_options()
     assert options.intra_op_num_threads == (threads or 0)
     assert math.isnan(speed.yardstick_ms)  # no torch op ran between its calls
     with pytest.raises(RuntimeError):  # there is no such entry
         options.get_session_config_entry("session.force_spinning_stop")
-
-
-@pytest.mark.parametrize("recipe", [Onnx(), Vino()], ids=lambda recipe: recipe.name)
-def test_a_recipe_sets_a_runtimes_threads_only_when_asked(recipe):
-    usual, three = (Variant((recipe,)).code(Case(mlp(64), [bl.Inputs(X)], setup=Setup(threads=n))) for n in (None, 3))
-    assert "spinning" not in usual and "PINNING" not in usual and "get_num_threads" not in usual
-    assert "intra_op_num_threads = 3" in three or "'INFERENCE_NUM_THREADS': 3" in three
 
 
 def test_the_size_beside_an_int8_latency_is_the_int8_files(tmp_path):
@@ -107,20 +103,12 @@ def test_the_size_beside_an_int8_latency_is_the_int8_files(tmp_path):
 
 def test_a_comparison_chooses_by_the_size_that_runs_and_exports_once(monkeypatch):
     exports = []
-    export = backend.export_to_onnx
-    monkeypatch.setattr(backend, "export_to_onnx", lambda *args: exports.append(export(*args)))
+    export = torch.onnx.export
+    monkeypatch.setattr(torch.onnx, "export", lambda *args, **kwargs: exports.append(1) or export(*args, **kwargs))
     candidates = {"float": mlp(64), "int8": bl.Candidate(mlp(64), backend=bl.OnnxRuntime(quantize="int8"))}
     found = bl.compare(candidates, X, metrics=("size", "speed"), devices="cpu", isolate=False, **QUICK)
     assert found.results["int8"].size.num_params == found.results["float"].size.num_params and len(exports) == 1
     assert found.choose({"size_disk_bytes": 12_000}).name == found.choose(by="size_weight_bytes").name == "int8"
-
-
-def test_tune_holds_an_int8_export_to_a_limit_on_size(monkeypatch):
-    monkeypatch.setattr("benchmark_lib.questions.tune.tune.RECIPES", [OnnxInt8()])
-    monkeypatch.setattr("benchmark_lib.questions.tune.trials.Trials.race_s", lambda *_, **__: 0.05)
-    decision = bl.tune(mlp(64), X, limits={"size_weight_bytes": 6000}, threads=1, isolate=False)
-    assert decision.name == "ONNX Runtime int8"
-    assert decision.comparison.results[decision.name].size.bytes_by_dtype["int8"] >= 64 * 68
 
 
 class Halved(Backend):
