@@ -16,7 +16,7 @@ from ..base.notes import Note
 from ..core import is_quantized
 from ..data.judgements import Agreement
 from ..devices.tf32 import float32_rounding
-from .events import is_out_of_memory
+from .reasons import is_out_of_memory
 from ..model.inputs import Inputs, map_inputs
 from ..model.outputs import agreement_of, outputs_of
 from ..model.reach import reachable_tensors

@@ -60,7 +60,8 @@ def open_model_file(path: str | os.PathLike[str]) -> tuple[Any, Inputs]:
             program = torch.export.load(stream)
     except Exception as error:  # it unpickles, so anything can be raised
         raise ValueError(f"Cannot load {path}: {type(error).__name__}: {error}") from None
-    module, (args, kwargs) = program.module(), program.example_inputs or ((), {})
+    module = program.module()
+    args, kwargs = program.example_inputs or ((), {})
     vars(module).update({"__name__": path.name, FILE_BYTES: file.stamp[0]})
     return module, Inputs(*args, **kwargs)
 

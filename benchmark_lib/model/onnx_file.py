@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.errors import BenchmarkError
+from ..base.notes import Note
 from ..data.metrics import SizeRecord
 
 # %% ../../nbs/model/12_onnx_file.ipynb #5f45c6b9
@@ -159,9 +160,12 @@ def size_of_onnx(path: Path) -> SizeRecord:
         zero_point = by_name.get(quantization.zero_points.get(name, ""))
         params += values.size
         zeros += _count_zeros(values, None if zero_point is None else values_of(zero_point))
-    notes = ["Parameters are read from the file, where the exporter may have merged or folded some."]
+    read = "Parameters are read from the file, where the exporter may have merged or folded some."
+    notes = [Note(read, "read_from_file", "fact", figure="num_params")]
     if math.isnan(zeros):
-        notes.append("Sparsity is unknown, because the values of some weights cannot be read.")
+        notes.append(
+            Note("Sparsity is unknown, because the values of some weights cannot be read.", "sparsity_unknown")
+        )
     return SizeRecord(
         num_params=params,
         trainable_params=0,

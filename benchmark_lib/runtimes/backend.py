@@ -104,10 +104,6 @@ class Backend(ABC):
         "Whether it records one call, so that it might not look at its inputs again, and overwrites its outputs."
         return False
 
-    def in_process(self, threads: int | None, owns_process: bool = False) -> Any:  # TEMPORARY
-        made = partial(Target, threads=threads, owns_process=owns_process)
-        return type("Here", (), {"prepare": lambda m, s, d: self.build(m, s, made(d))})
-
     def last_step(self, recipe: Recipe) -> partial[Any] | None:
         "The call that hands a converted model to this backend, in a program without this library."
         raise ValueError(f"A recipe cannot use the {self.name} backend.")

@@ -113,7 +113,8 @@ class Contract:
     def check(self, inputs: Mapping[str, Any]) -> None:
         "Raise `ContractError` unless the export is good for `inputs`."
         sizes = self.sizes_of(inputs)
-        for condition in self.broken(sizes):
+        if broken := self.broken(sizes):
+            condition = min(broken, key=lambda one: len(one.text))
             given = " and ".join(f"{name} is {sizes[name]}" for name in condition.names)
             raise ContractError(
                 f"The export is known to be right only where {condition.text}, and here {given}. "

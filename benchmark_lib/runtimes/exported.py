@@ -23,12 +23,6 @@ from .exporting import ExportError, Loader, Writer, export
 from .probing import probed
 
 # %% ../../nbs/runtimes/07_exported.ipynb #256cca84
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    if name != "FileBackend":
-        raise AttributeError(name)
-    return __import__("benchmark_lib.runtimes.file_backend", fromlist=["x"]).FileBackend
-
-
 def for_loader(loader: Loader, inputs: Mapping[str, torch.Tensor], layouts: Mapping[str, list[int]]) -> dict[str, Any]:
     "The inputs that the file uses, in the form that it needs. They share the tensors' memory where they can."
     names = list(inputs) if loader.input_names is None else loader.input_names

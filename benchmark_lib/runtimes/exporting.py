@@ -83,7 +83,7 @@ def _conditions_of(guard: Any, names: Mapping[Any, str], example_sizes: Mapping[
         formula = _formula_of(guard, names)
     except KeyError:
         return [held_to(name, "Equality", example_sizes[name]) for name in own]
-    text = str(guard)
+    text = f"{guard.lhs} {guard.rel_op} {guard.rhs}" if guard.is_Relational else str(guard)
     for symbol in sorted(guard.free_symbols, key=lambda symbol: -len(str(symbol))):
         text = text.replace(str(symbol), names[symbol])
     return [Condition(text, formula, own)]

@@ -61,7 +61,7 @@ class Recurrence(nn.Linear):
 @pytest.mark.parametrize("name", ["onnxruntime", "aot_inductor"])
 def test_an_export_that_fixes_a_varying_size_is_refused(name):
     samples = bl.Samples([torch.ones(2, 4), torch.ones(3, 4)])
-    with pytest.raises(bl.UnsupportedDeviceError, match="dimension 0 of `input_0`"):
+    with pytest.raises(bl.UnsupportedDeviceError, match="input_0"):
         bl.measure_speed(Recurrence(4, 4), samples, backend=name, isolate=False)
 
 
