@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from ..base.errors import BenchmarkError
+from ..base.notes import Note
 from ..model.private.names import is_in_bad_fork
 
 # %% ../../nbs/devices/00_device.ipynb #6392c153
@@ -50,7 +51,10 @@ def available_devices() -> list[str]:
     names = ["cpu"]
     for kind in accelerator_kinds():
         count = _backend(kind).device_count()
-        names += [kind] if count == 1 else [f"{kind}:{index}" for index in range(count)]
+        if count == 1:
+            names.append(kind)
+        else:
+            names += [f"{kind}:{index}" for index in range(count)]
     return names
 
 # %% ../../nbs/devices/00_device.ipynb #432064cc
@@ -67,12 +71,46 @@ def is_spoiled_fork() -> bool:
     return any(is_in_bad_fork(backend) and backend.device_count() for backend in backends)
 
 # %% ../../nbs/devices/00_device.ipynb #c1e04f24
+def _kind_and_index(device: str | torch.device) -> tuple[str, int]:
+    kinds = ["cpu", *accelerator_kinds()]
+    choices = f"Choose from {', '.join(map(repr, sorted(kinds)))}, with an index as in 'cuda:N' if you need one"
+    if not isinstance(device, str | torch.device):
+        raise TypeError(f"A device is a string or a torch.device, not {device!r}. {choices}.")
+    kind, colon, index = str(device).partition(":")
+    if kind not in kinds or (colon and not index.isdecimal()):
+        raise ValueError(f"Unknown device {str(device)!r}. {choices}; this machine has {available_devices()}.")
+    if index:
+        return kind, int(index)
+    if kind != "cpu" and accelerator_in_use(kind) and hasattr(_backend(kind), "current_device"):
+        return kind, int(_backend(kind).current_device())
+    return kind, 0
+
+
+def _generic_module(kind: str) -> Any:
+    "torch's module for any accelerator, which serves only the registered one."
+    return torch.accelerator if kind in _registered() else None
+
+# %% ../../nbs/devices/00_device.ipynb #5351020e
 @dataclass(frozen=True)
-class _Place:
+class Device:
+    "A place where a model can run."
+
     name: str
     kind: str
     index: int = 0
     is_extra: bool = field(default=False, compare=False)  # nobody asked for it, so it may be skipped
+
+    @classmethod
+    def parse(cls, device: str | torch.device) -> "Device":
+        "The device of that name, present or not."
+        return cls(str(device), *_kind_and_index(device))
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Device":
+        "Where `tensor` is, the meta device included. The current card is named without its index."
+        found = cls(str(tensor.device), tensor.device.type, tensor.device.index or 0)
+        current = cls.parse(found.kind) if found.kind in accelerator_kinds() else found
+        return current if current.index == found.index else found
 
     @property
     def is_accelerator(self) -> bool:
@@ -87,7 +125,10 @@ class _Place:
     @property
     def is_present(self) -> bool:
         "Whether this machine has the device."
-        return not self.is_accelerator or self.index < (self.offers("device_count") or int)()
+        if not self.is_accelerator:
+            return True
+        device_count = self.offers("device_count")
+        return device_count is not None and self.index < device_count()
 
     def offers(self, name: str) -> Any:
         "That member of this accelerator's module in torch, or None."
@@ -96,12 +137,9 @@ class _Place:
     def ensure_present(self) -> None:
         "Raise unless this machine has the device."
         if not self.is_present:
-            raise BenchmarkError(
-                f"This machine has no {self.name} device. Pass `devices=` from {available_devices()}.", "unavailable"
-            )
+            reason = f"This machine has no {self.name} device. Pass `devices=` from {available_devices()}."
+            raise BenchmarkError(Note(reason, "no_such_device"), "unavailable")
 
-# %% ../../nbs/devices/00_device.ipynb #5351020e
-class _Queue(_Place):
     def selected(self) -> AbstractContextManager[object]:
         "Make this the current device of its kind, for models that do not name an index."
         select = self.offers("device")
@@ -115,7 +153,10 @@ class _Queue(_Place):
         "Wait for the work queued on this device, and on no other."
         if self.is_accelerator:
             wait = self.offers("synchronize") or torch.accelerator.synchronize
-            wait(self.index) if self._wait_takes_index else wait()
+            if self._wait_takes_index:
+                wait(self.index)
+            else:
+                wait()
 
     def to_completion(self, call: Callable[[], object]) -> Callable[[], object]:
         "`call`, made to return only when its work is done."
@@ -132,7 +173,8 @@ class _Queue(_Place):
     def mark(self) -> Any:
         "The present moment in this device's queue of work. It waits only where there are no events to use."
         # MPS refuses to time two events that have no work between them.
-        if self.kind != "mps" and (event_type := self.offers("Event")):
+        event_type = self.offers("Event")
+        if event_type and self.kind != "mps":
             event = event_type(enable_timing=True)
             event.record()
             return event
@@ -145,32 +187,6 @@ class _Queue(_Place):
             return 0.0
         return float((end - start) * 1e3 if isinstance(start, float) else start.elapsed_time(end))
 
-# %% ../../nbs/devices/00_device.ipynb #f6d474cf
-@dataclass(frozen=True)
-class Device(_Queue):
-    "A place where a model can run."
-
-    @classmethod
-    def parse(cls, device: str | torch.device) -> "Device":
-        "The device of that name, present or not."
-        kinds = ["cpu", *accelerator_kinds()]
-        choices = f"Choose from {', '.join(map(repr, sorted(kinds)))}, with an index as in 'cuda:N' if you need one"
-        if not isinstance(device, str | torch.device):
-            raise TypeError(f"A device is a string or a torch.device, not {device!r}. {choices}.")
-        kind, colon, index = str(device).partition(":")
-        if kind not in kinds or (colon and not index.isdecimal()):
-            raise ValueError(f"Unknown device {str(device)!r}. {choices}; this machine has {available_devices()}.")
-        follows_current = not index and kind != "cpu" and accelerator_in_use(kind)
-        current = getattr(_backend(kind), "current_device", int)() if follows_current else 0
-        return cls(str(device), kind, int(index or current))
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Device":
-        "Where `tensor` is, the meta device included. The current card is named without its index."
-        found = cls(str(tensor.device), tensor.device.type, tensor.device.index or 0)
-        current = cls.parse(found.kind) if found.kind in accelerator_kinds() else found
-        return current if current.index == found.index else found
-
     def properties(self) -> Any:
         "torch's description of the card, or None where it has none."
         describe = self.offers("get_device_properties")
@@ -179,24 +195,23 @@ class Device(_Queue):
     def free_bytes(self) -> int | None:
         "The memory that no process is using, or None where the device does not say."
         with suppress(RuntimeError, AttributeError):
-            return int((self.offers("mem_get_info") or self._generic().get_memory_info)(self.index)[0])
+            ask = self.offers("mem_get_info") or _generic_module(self.kind).get_memory_info
+            return int(ask(self.index)[0])
         return None
 
     def release_cache(self) -> None:
         "Give back what this process's allocator keeps for reuse. It starts no driver."
-        if (empty_cache := self.offers("empty_cache")) and accelerator_in_use(self.kind):
+        empty_cache = self.offers("empty_cache")
+        if empty_cache and accelerator_in_use(self.kind):
             with suppress(RuntimeError):  # an earlier device-side assert broke this process's context, not a worker's
                 empty_cache()
 
     def allocator(self) -> Any:
         "The torch module that holds this device's peak memory statistics, or None if it has none."
         with suppress(RuntimeError, AttributeError):  # an allocator that keeps no statistics
-            module = _backend(self.kind) if self.offers("memory_stats") else self._generic()
+            module = _backend(self.kind) if self.offers("memory_stats") else _generic_module(self.kind)
             return module if module.memory_stats(self.index) else None
         return None
-
-    def _generic(self) -> Any:
-        return torch.accelerator if self.kind in _registered() else None
 
     def cache_flusher(self) -> Callable[[], object] | None:
         "A call that evicts everything from the card's L2 cache, or None where its size is unknown."

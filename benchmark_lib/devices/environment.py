@@ -40,7 +40,9 @@ def cpu_name() -> str:
     if platform.system() == "Darwin":
         return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
     named = re.search(r"^model name\s*: (.+)$", linux_cpuinfo(), re.MULTILINE)
-    return named[1] if named else platform.processor() or platform.machine()
+    if named:
+        return named[1]
+    return platform.processor() or platform.machine()
 
 
 def host_label() -> str:

@@ -38,7 +38,7 @@ def _denormals_are_flushed() -> bool:
     # torch has no getter, but the mode belongs to the processor and shows in Python's own arithmetic.
     return sys.float_info.min / 2 == 0
 
-
+# %% ../../nbs/devices/01_settings.ipynb #a0f30c3b
 # Setting an older precision switch also sets newer ones, and a general one sets the specific: keep this order.
 _FLAGS = (
     "cudnn.allow_tf32",

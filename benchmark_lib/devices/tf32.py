@@ -19,9 +19,9 @@ from .device import Device
 _AMPERE = 8  # the first compute capability that has TF32
 
 
-def tf32_kinds(place: Device) -> set[str]:
+def tf32_kinds(device: Device) -> set[str]:
     "The kinds of float32 op that may round to TF32 there now, out of `matmul`, `conv` and `rnn`."
-    if getattr(place.properties(), "major", 0) < _AMPERE or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+    if getattr(device.properties(), "major", 0) < _AMPERE or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         return set()
     cudnn: Any = torch.backends.cudnn
     switches = dict.fromkeys(["matmul", "conv", "rnn"], torch.backends.cuda.matmul)  # without cuDNN, all are matmuls
@@ -30,9 +30,9 @@ def tf32_kinds(place: Device) -> set[str]:
     return {kind for kind, switch in switches.items() if switch.fp32_precision == "tf32"}
 
 
-def float32_rounding(place: Device) -> str | None:
+def float32_rounding(device: Device) -> str | None:
     "The precision that a float32 model's outputs must be judged at there, if it is lower."
-    return "tf32" if tf32_kinds(place) else None
+    return "tf32" if tf32_kinds(device) else None
 
 # %% ../../nbs/devices/03_tf32.ipynb #9a4df458
 @contextmanager

@@ -24,9 +24,11 @@ import torch
 from torch import Tensor, nn
 
 from ..base.errors import BenchmarkError
+from ..base.notes import Note
 from ..base.origins import is_user_module
 from .inputs import Inputs, describe_inputs, names_to_copy
 from .private.names import write_count
+from .reach import slots_of
 
 # %% ../../nbs/model/05_feeding.ipynb #969ed781
 def is_plain(tensor: Tensor) -> bool:
@@ -56,33 +58,43 @@ def same_bits(one: Tensor, other: Tensor) -> bool:
 def refill(container: Any, contents: Any) -> None:
     "Give a list, dict, set or deque those contents, in place."
     container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(contents)
+    if isinstance(container, dict | set):
+        container.update(contents)
+    else:
+        container.extend(contents)
 
 
-@dataclass(frozen=True, eq=False)
+def _never() -> bool:
+    return False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class _Kept:
-    was_written: Callable[[], bool]  # a cheap test, which needs no copy of the values
-    differs: Callable[[], bool]  # a write through `.data` or NumPy shows only in the values
     restore: Callable[[], object]
+    was_written: Callable[[], bool] = _never  # a cheap test, which needs no copy of the values
+    differs: Callable[[], bool] = _never  # a write through `.data` or NumPy shows only in the values
     is_tensor: bool = False
 
 # %% ../../nbs/model/05_feeding.ipynb #64505643
 def _keep_tensor(tensor: Tensor) -> _Kept:
-    view, writes = tensor.data if is_plain(tensor) else tensor, write_count(tensor)
+    writes = write_count(tensor)
+    view = tensor.data if is_plain(tensor) else tensor
     backup = view.to("cpu", copy=True) if is_plain(tensor) else tensor.detach().clone()
 
     def restore() -> None:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            if is_plain(tensor):
-                tensor.data = view
+            if not is_plain(tensor):
+                view.copy_(backup)
+                return
+            tensor.data = view
             # An expanded tensor can be written only through one element of each repeated dimension.
-            once = tuple(slice(None if stride else 1) for stride in view.stride()) if is_plain(tensor) else ()
-            view[once].copy_(backup[once]) if once else view.copy_(backup)
+            once = tuple(slice(None if stride else 1) for stride in view.stride())
+            view[once].copy_(backup[once])
 
     return _Kept(
-        partial(_written_since, tensor, writes),
-        lambda: is_plain(tensor) and not same_bits(tensor.detach(), backup),
-        restore,
+        restore=restore,
+        was_written=partial(_written_since, tensor, writes),  # no closure, which would hold the backup
+        differs=lambda: is_plain(tensor) and not same_bits(tensor.detach(), backup),
         is_tensor=True,
     )
 
@@ -90,40 +102,65 @@ def _keep_tensor(tensor: Tensor) -> _Kept:
 def _written_since(tensor: Tensor, writes: int) -> bool:
     return write_count(tensor) != writes
 
-
+# %% ../../nbs/model/05_feeding.ipynb #6088c16a
 def _members(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+def _are_other_objects(now: Iterable[object], before: Iterable[object]) -> bool:
+    return [id(member) for member in now] != [id(member) for member in before]
+
+
+def _keep_array(array: Any) -> _Kept:
+    values = array.copy()
+    return _Kept(restore=partial(np.copyto, array, values), differs=lambda: array.tobytes() != values.tobytes())
+
+
+def _keep_container(container: Any) -> _Kept:
+    members = _members(container)
+    contents = dict(container) if isinstance(container, dict) else [*container]
+    return _Kept(
+        restore=partial(refill, container, contents),
+        was_written=lambda: _are_other_objects(_members(container), members),
+    )
+
+
+def _keep_position(file: io.IOBase) -> _Kept:
+    position = file.tell()
+
+    def restore() -> None:
+        if not file.closed:
+            file.seek(position)
+
+    return _Kept(restore=restore, was_written=lambda: file.closed or file.tell() != position)
+
+
+def _keep_slots(value: object) -> _Kept:
+    slots = _slots(value)
+
+    def restore() -> None:
+        for name, held in slots.items():
+            object.__setattr__(value, name, held)
+
+    return _Kept(restore=restore, was_written=lambda: _are_other_objects(_slots(value).values(), slots.values()))
 
 
 def _keep(value: Any) -> _Kept | None:
     if isinstance(value, Tensor):
         return None if value.is_meta else _keep_tensor(value)
     if isinstance(value, np.ndarray) and value.flags.writeable:
-        values = value.copy()
-        return _Kept(bool, lambda: value.tobytes() != values.tobytes(), partial(np.copyto, value, values))
+        return _keep_array(value)
     if isinstance(value, list | dict | set | deque | bytearray):
-        members, contents = _members(value), dict(value) if isinstance(value, dict) else [*value]
-        return _Kept(lambda: [*map(id, _members(value))] != [*map(id, members)], bool, partial(refill, value, contents))
+        return _keep_container(value)
     if isinstance(value, io.IOBase) and not value.closed and value.seekable():
-        position = value.tell()
-        return _Kept(
-            lambda: value.closed or value.tell() != position, bool, lambda: value.closed or value.seek(position)
-        )
-    if slots := _slots(value) if _is_data(value) else {}:
-
-        def put_back() -> None:
-            for name, held in slots.items():
-                object.__setattr__(value, name, held)
-
-        return _Kept(lambda: [*map(id, _slots(value).values())] != [*map(id, slots.values())], bool, put_back)
+        return _keep_position(value)
+    if _is_data(value) and _slots(value):
+        return _keep_slots(value)
     return None
 
 # %% ../../nbs/model/05_feeding.ipynb #3165bed0
 def _slots(value: Any) -> dict[str, Any]:
-    names = [
-        name for cls in type(value).__mro__ for name, slot in vars(cls).items() if inspect.ismemberdescriptor(slot)
-    ]
-    return {name: getattr(value, name) for name in names if name[:2] != "__" and hasattr(value, name)}
+    return {name: held for name, held in slots_of(value).items() if not name.startswith("__")}
 
 
 def _is_data(value: Any) -> bool:
@@ -135,13 +172,14 @@ def _is_data(value: Any) -> bool:
 
 def _parts(value: Any, seen: dict[int, Any]) -> Iterable[Any]:
     "`value` and all the data in it."
-    if id(value) not in seen and not isinstance(value, str | bytes | int | float | None):
-        seen[id(value)] = value
-        is_container = isinstance(value, list | tuple | dict | set | deque)
-        for member in _members(value) if is_container else ():
-            _parts(member, seen)
-        for member in (getattr(value, "__dict__", None), *_slots(value).values()) if _is_data(value) else ():
-            _parts(member, seen)
+    if id(value) in seen or isinstance(value, str | bytes | int | float | None):
+        return seen.values()
+    seen[id(value)] = value
+    members = _members(value) if isinstance(value, list | tuple | dict | set | deque) else []
+    if _is_data(value):
+        members += [getattr(value, "__dict__", None), *_slots(value).values()]
+    for member in members:
+        _parts(member, seen)
     return seen.values()
 
 
@@ -158,6 +196,12 @@ def _picture(value: Any) -> object:
     return object() if isinstance(value, Iterator) else None  # the first equals nothing
 
 
+_PUT_BACK = Note(
+    "The model changes its sample's tensors or containers, so they are put back before each call, untimed.",
+    "sample_put_back",
+)
+
+
 def _keep_whole(value: Any) -> _Kept | None:
     picture = _picture(value)
     if not (isinstance(picture, int) and getattr(value, "__dict__", None)):
@@ -166,7 +210,9 @@ def _keep_whole(value: Any) -> _Kept | None:
         attributes = copy.deepcopy(vars(value))
     except Exception:  # it pickles only by leaving something out
         return None
-    return _Kept(bool, lambda: _picture(value) != picture, lambda: refill(vars(value), copy.deepcopy(attributes)))
+    return _Kept(
+        restore=lambda: refill(vars(value), copy.deepcopy(attributes)), differs=lambda: _picture(value) != picture
+    )
 
 # %% ../../nbs/model/05_feeding.ipynb #9416ee1c
 class Feed:
@@ -183,9 +229,11 @@ class Feed:
         self.lasting: list[tuple[Any, object]] = []  # what cannot be put back, with a picture of it
         self.compares_tensors = True
         for part in _parts((sample.args, *sample.kwargs.values()), {}):
-            if kept := _keep_whole(part) if _is_opaque(part) else _keep(part):
+            is_opaque = _is_opaque(part)
+            kept = _keep_whole(part) if is_opaque else _keep(part)
+            if kept:
                 self.watched.append(kept)
-            elif _is_opaque(part):
+            elif is_opaque:
                 self.lasting.append((part, _picture(part)))
 
     def _has_changed(self, part: _Kept) -> bool:
@@ -235,6 +283,4 @@ class Feed:
 
     def notes(self) -> list[str]:
         "Notes on what the calls did to the sample."
-        if not self.edited:
-            return []
-        return ["The model changes its sample's tensors or containers, so they are put back before each call, untimed."]
+        return [_PUT_BACK] if self.edited else []

@@ -31,7 +31,9 @@ def _sequence_like(original: Any, items: list[Any]) -> Any:
     if isinstance(original, tuple) and all(map(operator.is_, original, items)):
         return original
     is_users_tuple = isinstance(original, tuple) and not isinstance(vars(type(original)).get("__new__", len), type(len))
-    return tuple.__new__(type(original), items) if is_users_tuple else type(original)(items)
+    if is_users_tuple:  # such as a named tuple, whose own constructor takes other arguments
+        return tuple.__new__(type(original), items)
+    return type(original)(items)
 
 
 def names_to_copy(value: Any) -> list[str]:
@@ -40,7 +42,9 @@ def names_to_copy(value: Any) -> list[str]:
         return []
     if not hasattr(value, "__dict__"):
         return [field.name for field in dataclasses.fields(value)]
-    return list(vars(value)) if type(value).__module__ == "transformers.cache_utils" or reachable_tensors(value) else []
+    if type(value).__module__ == "transformers.cache_utils" or reachable_tensors(value):
+        return list(vars(value))
+    return []
 
 
 def _mapped(change: Callable[[Tensor], Tensor], done: dict[int, Any], value: Any) -> Any:
@@ -60,7 +64,8 @@ def _mapped(change: Callable[[Tensor], Tensor], done: dict[int, Any], value: Any
             mapping[key] = visit(item)
         return mapping
     if names := names_to_copy(value):
-        holder = done[id(value)] = copy.copy(value)
+        holder = copy.copy(value)
+        done[id(value)] = holder
         for name in names:
             object.__setattr__(holder, name, visit(getattr(value, name)))
         return holder
@@ -94,7 +99,8 @@ def _span(tensor: Tensor) -> int | None:
 
 def copy_to(tensor: Tensor, device: torch.device) -> Tensor:
     "A copy of `tensor` on `device`, with the same strides and no autograd history."
-    source, span = tensor.detach(), _span(tensor)
+    source = tensor.detach()
+    span = _span(tensor)
     if span is None:
         duplicate = source.clone().to(device)
     else:
@@ -109,6 +115,9 @@ def trimmed(tensor: Tensor) -> Tensor:
     return copy_to(tensor, tensor.device) if is_slice else tensor
 
 # %% ../../nbs/model/01_inputs.ipynb #77d9d586
+_MOST_SHAPES_SHOWN = 4  # of one argument, which may be a cache of hundreds
+
+
 def describe_tensor(tensor: Tensor) -> str:
     "A tensor's dtype and shape, as in `float32[1, 3]`."
     return f"{str(tensor.dtype).removeprefix('torch.')}{'[nested]' if tensor.is_nested else list(tensor.shape)}"
@@ -118,7 +127,8 @@ class Inputs:
     "Positional and keyword arguments together: `Inputs(x, mask=m)` calls `model(x, mask=m)`."
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        self.args, self.kwargs = args, kwargs
+        self.args = args
+        self.kwargs = kwargs
 
     def __repr__(self) -> str:
         return f"Inputs({describe_inputs(self)})"
@@ -159,8 +169,11 @@ def describe_inputs(inputs: Inputs) -> str:
         if isinstance(value, int | float | None):
             return repr(value)
         shapes = [describe_tensor(tensor) for tensor in tensors_in(value)]
-        shown = ", ".join(shapes[:4] + ["..."] * (len(shapes) > 4))
-        return f"{type(value).__name__}({shown})" if shapes else type(value).__name__
+        if not shapes:
+            return type(value).__name__
+        if len(shapes) > _MOST_SHAPES_SHOWN:
+            shapes[_MOST_SHAPES_SHOWN:] = ["..."]
+        return f"{type(value).__name__}({', '.join(shapes)})"
 
     return ", ".join([*map(describe, inputs.args), *(f"{key}={describe(v)}" for key, v in inputs.kwargs.items())])
 

@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..base.notes import Note, code_of
 from ..data.judgements import NOTHING_TO_COMPARE, Agreement
 from ..data.record import Record
 from benchmark_lib.model.digests import (
@@ -107,7 +108,7 @@ def outputs_of(
     )
 
 # %% ../../nbs/model/04_outputs.ipynb #79d21111
-_NO_OUTPUT = "There is no output to compare."
+_NO_OUTPUT = Note("There is no output to compare.", "no_output")
 _Kept = NDArray[Any] | Digest
 
 
@@ -142,10 +143,11 @@ def _argmax_match(expected: _Kept, found: _Kept) -> float:
         if not expected.argmax.size or not found.argmax.size:
             return nan
         return float(np.mean((expected.argmax == found.argmax) & (found.argmax >= 0)))
-    expected, found = elements_of(expected), elements_of(found)
-    if not expected.ndim or expected.shape[-1] < 2:
+    ours = elements_of(expected)
+    theirs = elements_of(found)
+    if not ours.ndim or ours.shape[-1] < 2:
         return nan
-    return float(np.mean((expected.argmax(-1) == found.argmax(-1)) & ~np.isnan(found).any(-1)))
+    return float(np.mean((ours.argmax(-1) == theirs.argmax(-1)) & ~np.isnan(theirs).any(-1)))
 
 
 def _predictions(outputs: Outputs) -> int:
@@ -191,13 +193,17 @@ class _Errors:
     largest: float = 0.0
     products: NDArray[np.float64] = field(default_factory=lambda: np.zeros(4))  # of error and error, aa, bb and ab
 
-    def add(self, expected: _Kept, found: _Kept) -> None:
-        ours, theirs = elements_of(expected), elements_of(found)
-        rtol, atol = self.rtol, self.atol
+    def _tolerances(self, ours: NDArray[Any], theirs: NDArray[Any]) -> tuple[float, float]:
         if ours.dtype.kind in "biu":
-            rtol = atol = 0.0
-        elif atol is None:
-            atol = max(rtol * _scale(ours, theirs), self.least_atol)
+            return 0.0, 0.0
+        if self.atol is None:
+            return self.rtol, max(self.rtol * _scale(ours, theirs), self.least_atol)
+        return self.rtol, self.atol
+
+    def add(self, expected: _Kept, found: _Kept) -> None:
+        ours = elements_of(expected)
+        theirs = elements_of(found)
+        rtol, atol = self._tolerances(ours, theirs)
         weight = math.prod(expected.shape) / ours.size  # an element of a digest stands for its block
         for a, b in _unmasked(ours, theirs):
             error = self._judge(np.abs(a - b), atol + rtol * np.abs(a))
@@ -219,43 +225,59 @@ class _Errors:
         return float(error_norm / norm_a), float(self.products[3] / (norm_a * norm_b))
 
 # %% ../../nbs/model/04_outputs.ipynb #cd7b58d7
-_DIGESTED = (
+_DIGESTED = Note(
     "The outputs are large, so they were compared in blocks, which cover every element. The relative error and the "
-    "cosine are estimated from one element of each."
+    "cosine are estimated from one element of each.",
+    "compared_in_blocks",
+    "fact",
+)
+_ONE_PREDICTION = Note(
+    "The outputs were compared on one prediction. Pass a larger batch, or a `score`.", "one_prediction"
 )
 
 
+def _badness(agreement: Agreement) -> tuple[bool, float]:
+    return not agreement.agrees, float(np.nan_to_num(agreement.relative_error, nan=inf))
+
+
+def _pooled_argmax_match(found: list[Agreement], outputs: tuple[Outputs, ...]) -> float:
+    matched = 0.0
+    predictions = 0
+    for agreement, own in zip(found, outputs, strict=True):
+        if not math.isnan(agreement.argmax_match):
+            matched += agreement.argmax_match * _predictions(own)
+            predictions += _predictions(own)
+    return matched / predictions if predictions else nan
+
+
 def _agreement_over(baseline: Outputs, other: Outputs, judge: Callable[[Outputs, Outputs], Agreement]) -> Agreement:
-    ours, theirs = baseline.each or (baseline,), other.each or (other,)
+    ours = baseline.each or (baseline,)
+    theirs = other.each or (other,)
     if len(ours) != len(theirs):
         mismatch = f"It has {len(theirs)} samples where the baseline has {len(ours)}."
-        return Agreement(
-            status="unavailable", reason=mismatch if baseline.status == other.status == "ok" else _NO_OUTPUT
-        )
+        have_outputs = baseline.status == other.status == "ok"
+        return Agreement(status="unavailable", reason=mismatch if have_outputs else _NO_OUTPUT)
     found = [judge(*pair) for pair in zip(ours, theirs, strict=True)]
-    if (failed := next((index for index, one in enumerate(found) if one.status != "ok"), None)) is not None:
-        return replace(found[failed], reason=f"On sample {failed}: {found[failed].reason}", worst_sample=failed)
-    worst = max(range(len(found)), key=lambda i: (not found[i].agrees, np.nan_to_num(found[i].relative_error, nan=inf)))
-    matches = [
-        (one.argmax_match, _predictions(own)) for one, own in zip(found, ours, strict=True) if one.argmax_match >= 0
-    ]
-    notes = []
+    for index, one in enumerate(found):
+        if one.status != "ok":
+            reason = Note(f"On sample {index}: {one.reason}", code_of(one.reason))
+            return replace(one, reason=reason, worst_sample=index)
+    worst = max(range(len(found)), key=lambda index: _badness(found[index]))
+    notes: list[str] = []
     if differing := sum(not one.agrees for one in found):
         shape = (baseline.shapes or other.shapes)[worst]
-        notes.append(
-            f"The outputs differ on {differing:,} of {len(found):,} samples. The worst is sample {worst} ({shape})."
-        )
+        text = f"The outputs differ on {differing:,} of {len(found):,} samples. The worst is sample {worst} ({shape})."
+        notes.append(Note(text, "samples_differ"))
     if len(found) == 1:
         notes += found[0].notes
-    elif any(_DIGESTED in one.notes for one in found):
+    elif any(code_of(note) == _DIGESTED.code for one in found for note in one.notes):
         notes.append(_DIGESTED)
-    predictions = sum(count for _, count in matches)
     return replace(
         found[worst],
         notes=tuple(notes),
         lower_bounds=max(one.lower_bounds for one in found),
         max_abs_error=max(one.max_abs_error for one in found),
-        argmax_match=sum(share * count for share, count in matches) / predictions if matches else nan,
+        argmax_match=_pooled_argmax_match(found, ours),
         worst_sample=worst,
     )
 
@@ -280,8 +302,9 @@ def agreement_of(baseline: Outputs, other: Outputs, rtol: float | None = None, a
     argmax_match = _argmax_match(*pairs[0])
     notes = []
     if not math.isnan(argmax_match) and _predictions(baseline) == 1:
-        notes.append("The outputs were compared on one prediction. Pass a larger batch, or a `score`.")
-    if is_digested := any(isinstance(expected, Digest) for expected, _ in pairs):
+        notes.append(_ONE_PREDICTION)
+    is_digested = any(isinstance(expected, Digest) for expected, _ in pairs)
+    if is_digested:
         notes.append(_DIGESTED)
     return Agreement(
         lower_bounds=("max_abs_error",) if is_digested else (),

@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..base.checks import check_count
+from ..base.notes import Note
 from benchmark_lib.model.inputs import (
     Inputs,
     as_inputs,
@@ -86,7 +87,9 @@ def _choose_in_passing(items: Iterator[Any], limit: int) -> _Reading:
     reading = _Reading(kept, len(kept), shapes)
     chooser = random.Random(0)
     deadline_s = time.monotonic() + _LONGEST_READ_S
-    for item in items if len(kept) == limit else ():
+    if len(kept) < limit:
+        return reading
+    for item in items:
         if reading.count >= _MOST_READ or time.monotonic() > deadline_s:
             return replace(reading, shapes=None, has_ended=False)
         reading.count += 1
@@ -105,9 +108,27 @@ def _read(items: Any, limit: int | None) -> _Reading:
         if limit is None:
             return _choose_in_passing(iter(items), _USUAL_LIMIT)
         first = [_copied(item) for item in itertools.islice(items, limit + 1)]  # one more shows whether it goes on
-    return _Reading(first[:limit], len(first[:limit]), has_ended=len(first) <= limit)
+    kept = first[:limit]
+    return _Reading(kept, len(kept), has_ended=len(first) <= limit)
 
 # %% ../../nbs/model/07_samples.ipynb #3605bd35
+def _notes_on(reading: _Reading, limit: int | None) -> tuple[Note, ...]:
+    "Stores with keys before version 4 hash these sentences, so rewording one turns such a store away."
+    kept = len(reading.kept)
+    if limit is None and not reading.has_ended:
+        text = (
+            f"The data had not ended after {reading.count:,} samples, so the figures hold for its start only. "
+            "Pass a list or a `Dataset`, or a `limit` if the first samples stand for all."
+        )
+        return (Note(text, "data_unfinished"),)
+    if not reading.has_ended:
+        return (Note(f"Only the first {kept:,} samples were read. Raise `limit` for more.", "data_cut"),)
+    if reading.count > kept:
+        text = f"{kept:,} of {reading.count:,} samples were chosen at random. Raise `limit` for more."
+        return (Note(text, "data_chosen"),)
+    return ()
+
+# %% ../../nbs/model/07_samples.ipynb #7c299e19
 class Samples:
     "Many samples, to be measured in place of one."
 
@@ -130,17 +151,9 @@ class Samples:
         if not reading.kept:
             raise ValueError("The data is empty. A generator can be read only once.")
         self._items = tuple(map_inputs(trimmed, as_inputs(item)) for item in reading.kept)
-        self.notes: tuple[str, ...] = ()
+        self.notes: tuple[str, ...] = _notes_on(reading, limit)
         if limit is None and not reading.has_ended:
             self.is_partial = True
-            self.notes = (
-                f"The data had not ended after {reading.count:,} samples, so the figures hold for its start only. "
-                "Pass a list or a `Dataset`, or a `limit` if the first samples stand for all.",
-            )
-        elif not reading.has_ended:
-            self.notes = (f"Only the first {len(self):,} samples were read. Raise `limit` for more.",)
-        elif reading.count > len(self):
-            self.notes = (f"{len(self):,} of {reading.count:,} samples were chosen at random. Raise `limit` for more.",)
         if reading.count > len(self):
             self.is_choice = True
             self.has_every_shape = reading.shapes == self._shapes()
@@ -167,7 +180,8 @@ class Samples:
     def __repr__(self) -> str:
         shapes = list(dict.fromkeys(map(describe_inputs, self)))
         form = f"of ({shapes[0]})" if len(shapes) == 1 else f"of {len(shapes):,} shapes, such as ({shapes[0]})"
-        return f"{len(self):,} sample{'s' * (len(self) > 1)} {form}"
+        noun = "sample" if len(self) == 1 else "samples"
+        return f"{len(self):,} {noun} {form}"
 
 # %% ../../nbs/model/07_samples.ipynb #1f978d0c
 def label_hint(sample: Inputs) -> str:

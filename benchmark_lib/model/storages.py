@@ -8,7 +8,7 @@ __all__ = ['plain_parts', 'storages_of', 'data_key', 'Tally', 'bytes_by_dtype', 
 # %% ../../nbs/model/02_storages.ipynb #669ba7a7
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -58,46 +58,70 @@ def _extent(view: Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
 
 
-def _span(view: Tensor) -> tuple[int, int]:
-    start, width = int(view.storage_offset()), view.element_size()
-    return start * width, (start + _extent(view)) * width
+class _Span(NamedTuple):
+    "The bytes of its storage that a view stretches over."
+
+    start: int
+    end: int
+    view: Tensor
+
+    def is_solid(self) -> bool:
+        return self.end - self.start == self.view.numel() * self.view.element_size()
 
 
+def _span_of(view: Tensor) -> _Span:
+    start = int(view.storage_offset())
+    width = view.element_size()
+    return _Span(start * width, (start + _extent(view)) * width, view)
+
+
+def _uncovered_bytes(new: _Span, earlier: list[_Span]) -> int:
+    first = min(span.start for span in (new, *earlier))
+    marks = np.zeros(max(span.end for span in (new, *earlier)) - first, bool)
+
+    def bytes_of(span: _Span) -> Any:
+        width = span.view.element_size()
+        strides = [*(width * stride for stride in span.view.stride()), 1]
+        return np.lib.stride_tricks.as_strided(marks[span.start - first :], [*span.view.shape, width], strides)
+
+    bytes_of(new)[...] = True
+    for span in earlier:
+        bytes_of(span)[...] = False
+    return int(marks.sum())
+
+# %% ../../nbs/model/02_storages.ipynb #e967b69d
 class Tally:
     "Counts each byte of the tensors that it is given once."
 
     def __init__(self) -> None:
-        self.views: dict[int, list[tuple[int, int, Tensor]]] = defaultdict(list)
+        self.spans: dict[int, list[_Span]] = defaultdict(list)
 
     def new_bytes(self, view: Tensor) -> int:
         "How many bytes a plain tensor holds that no earlier one did."
         size_bytes = view.numel() * view.element_size()
         if view.is_mkldnn or view.is_nested or not size_bytes:
             return size_bytes
-        (start, end), earlier = _span(view), self.views[id(view.untyped_storage())]
-        touched = [(low, high, other) for low, high, other in earlier if low < end and start < high]
-        earlier.append((start, end, view))
+        new = _span_of(view)
+        earlier = self.spans[id(view.untyped_storage())]
+        touched = [span for span in earlier if span.start < new.end and new.start < span.end]
+        earlier.append(new)
         if not touched:
-            return min(size_bytes, end - start, view.untyped_storage().nbytes())  # it may be expanded, or packed
-        if any(
-            low <= start and end <= high == low + other.numel() * other.element_size() for low, high, other in touched
-        ):
+            return min(
+                size_bytes, new.end - new.start, view.untyped_storage().nbytes()
+            )  # it may be expanded, or packed
+        if any(span.start <= new.start and new.end <= span.end and span.is_solid() for span in touched):
             return 0
-        first = min(start, *(low for low, *_ in touched))
-        marks = np.zeros(max(end, *(high for _, high, _ in touched)) - first, bool)
-        for low, _, tensor in [(start, end, view), *touched]:
-            width = tensor.element_size()
-            strides = [*(width * stride for stride in tensor.stride()), 1]
-            np.lib.stride_tricks.as_strided(marks[low - first :], [*tensor.shape, width], strides)[...] = tensor is view
-        return int(marks.sum())
+        return _uncovered_bytes(new, touched)
 
 
 def bytes_by_dtype(tensors: Iterable[Tensor]) -> dict[str, int]:
     "The bytes behind `tensors`, with whatever they share counted once."
-    tally, totals = Tally(), Counter[str]()
-    for part in {data_key(part): part for tensor in tensors for part in plain_parts(tensor)}.values():
+    parts = {data_key(part): part for tensor in tensors for part in plain_parts(tensor)}
+    tally = Tally()
+    totals = Counter[str]()
+    for part in parts.values():
         totals[str(part.dtype).removeprefix("torch.")] += tally.new_bytes(part)
-    return dict(+totals)
+    return {dtype: size_bytes for dtype, size_bytes in totals.items() if size_bytes}
 
 
 def stored_bytes(tensors: Iterable[Tensor]) -> int:

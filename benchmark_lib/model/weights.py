@@ -9,7 +9,6 @@ __all__ = ['is_packed', 'unpack', 'Weight', 'weights_of']
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -149,24 +148,40 @@ def _all_weights(model: object) -> Iterator[Weight]:
             yield from _folded_weights("", value)
 
 # %% ../../nbs/model/03_weights.ipynb #20838b7e
-def _new_elements(tensor: Tensor, tally: Tally, seen: dict[object, Tensor]) -> int:
-    if (key := data_key(tensor)) in seen:
-        return 0
-    seen[key] = tensor  # holding it keeps its key from being reused
-    is_view = not isinstance(key, int) and not tensor.is_quantized and 0 not in tensor.stride()
-    return tally.new_bytes(tensor) // tensor.element_size() if is_view else tensor.numel()
+class _Elements:
+    "Counts each element of the tensors that it is given once."
+
+    def __init__(self) -> None:
+        self.tally = Tally()
+        self.seen: dict[object, Tensor] = {}  # holding each tensor keeps its key from being reused
+
+    def new_in(self, tensor: Tensor) -> int:
+        key = data_key(tensor)
+        if key in self.seen:
+            return 0
+        self.seen[key] = tensor
+        is_view = not isinstance(key, int) and not tensor.is_quantized and 0 not in tensor.stride()
+        return self.tally.new_bytes(tensor) // tensor.element_size() if is_view else tensor.numel()
 
 
 def weights_of(model: object) -> Iterator[Weight]:
     "Each parameter and buffer of `model`."
     seen: dict[object, list[Tensor]] = {}
-    new_parameters, new_trainable = (partial(_new_elements, tally=Tally(), seen={}) for _ in range(2))
+    parameters = _Elements()
+    trainables = _Elements()
     for weight in _all_weights(model):
-        is_tied, logical = weight.key in seen, weight.logical
+        is_tied = weight.key in seen
         seen.setdefault(weight.key, weight.stored)
-        if logical is not None and not (is_tied and len(weight.stored) == 1):
-            count = 0 if is_tied else new_parameters(logical) if logical is weight.stored[0] else logical.numel()
-            trainable = min(logical.numel(), sum(new_trainable(part) for part in weight.stored if part.requires_grad))
-            yield replace(weight, logical=None if is_tied else logical, trainable=trainable, count=count)
-        elif not is_tied:
+        logical = weight.logical
+        if is_tied and (logical is None or len(weight.stored) == 1):
+            continue
+        if logical is None:
             yield weight
+            continue
+        trainable = min(logical.numel(), sum(trainables.new_in(part) for part in weight.stored if part.requires_grad))
+        if is_tied:  # only what it is stored with, such as a mask, is its own
+            yield replace(weight, logical=None, trainable=trainable)
+        elif logical is weight.stored[0]:
+            yield replace(weight, trainable=trainable, count=parameters.new_in(logical))
+        else:
+            yield replace(weight, trainable=trainable, count=logical.numel())

@@ -16,7 +16,7 @@ from benchmark_lib.devices.environment import describe_machine
 from benchmark_lib.engine.metrics import parse_metrics
 from benchmark_lib.options import Options
 from benchmark_lib.questions.sweep import cluster
-from benchmark_lib.questions.sweep.cluster import Cluster
+from benchmark_lib.questions.sweep.cluster import Workers
 from benchmark_lib.questions.sweep.plan import Plan
 
 dask, distributed = pytest.importorskip("dask"), pytest.importorskip("distributed")
@@ -79,7 +79,7 @@ def test_gpu_jobs_go_only_to_workers_that_have_one(client):
     client.run(pretend, 0, workers=[without])
     client.run(pretend, 1, workers=[with_one])
     on_gpu, on_cpu = (
-        Cluster(client, Plan(print, parse_metrics("speed"), [Device.parse(d)], Options())) for d in ("cuda", "cpu")
+        Workers(client, Plan(print, parse_metrics("speed"), [Device.parse(d)], Options())) for d in ("cuda", "cpu")
     )
     assert (on_gpu.restriction, on_cpu.restriction) == ([with_one], None)
 

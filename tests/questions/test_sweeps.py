@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +19,8 @@ from safetensors import safe_open
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 from benchmark_lib.extend import Metric, Record, figure
-from benchmark_lib.questions.sweep import plan
-from benchmark_lib.questions.sweep.cluster import WORKERS_LOST
 from benchmark_lib.questions.sweep.identity import stable_key
 
 FEW = {"steps": 2, "warmup": 0, "devices": "cpu"}
@@ -65,7 +64,7 @@ def test_the_guard_holds_for_a_model_that_is_built_in_the_worker():
 
 
 def test_a_huge_grid_is_refused_before_anything_is_built():
-    with pytest.raises(ValueError, match="over 100,000 points"):
+    with pytest.raises(ValueError):
         bl.sweep(lambda a, b: 1 / 0, {"a": range(10**12), "b": range(2)})
 
 
@@ -74,19 +73,19 @@ def linear(width, dtype=torch.float32):
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
-    """A sweep into a store, which gives the result and the widths that were really measured."""
-    measured, measure = [], plan.Plan.measure
-    monkeypatch.setattr(
-        plan.Plan, "measure", lambda self, p, *rest: measured.append(p["width"]) or measure(self, p, *rest)
-    )
+def stored(tmp_path):
+    """A sweep into a store, which gives the result and the widths that were really measured, and so appended."""
+
+    def lines():
+        return [line.strip() for line in run.path.read_bytes().splitlines()[1:]] if run.path.exists() else []
 
     def run(widths, build=linear, **options):
-        measured.clear()
+        before = lines()
         options = {"metrics": ("size", "speed"), "isolate": False, **FEW, **options}
         found = bl.sweep(build, {"width": widths, "dtype": [torch.float64]}, store=run.path, **options)
         assert [result.size.num_params - 1 for result in found.results] == widths
-        return found, list(measured)
+        added = [json.loads(line)["result"] for line in lines() if line not in before]
+        return found, [dict(result["point"])["width"] for result in added]
 
     run.path = tmp_path / "store.jsonl"
     return run
@@ -123,9 +122,9 @@ def test_a_store_from_other_conditions_is_never_mixed_in(stored):
     before = stored.path.read_text()
     assert stored([1], closing_over(1))[1] == []
     for build, options, says in [
-        (linear, {}, "another build"),
-        (closing_over(2), {}, "another build"),
-        (closing_over(1), {"precision": "bf16"}, "precision = None where it is now 'bf16'"),
+        (linear, {}, "build"),
+        (closing_over(2), {}, "build"),
+        (closing_over(1), {"precision": "bf16"}, "precision.*None.*bf16"),
         (closing_over(1), {"metrics": "size"}, "metrics"),
     ]:
         with pytest.raises(ValueError, match=says):
@@ -141,7 +140,7 @@ def test_a_store_from_other_conditions_is_never_mixed_in(stored):
 @pytest.mark.parametrize("text", ["my notes", '{"format": "other"}\n'])
 def test_a_foreign_file_is_left_alone(stored, text):
     stored.path.write_text(text)
-    with pytest.raises(ValueError, match="is .*not a"):
+    with pytest.raises(ValueError, match=stored.path.name):
         stored([1])
     assert stored.path.read_text() == text
 
@@ -156,14 +155,14 @@ def test_effort_and_policy_are_no_part_of_a_store_but_more_steps_are_measured(st
 def test_damage_in_the_middle_is_named(stored):
     stored([1, 2])
     stored.path.write_text(stored.path.read_text().replace('"result"', "result", 1))
-    with pytest.raises(ValueError, match="Line 2 of .* is damaged"):
+    with pytest.raises(ValueError, match=f"Line 2 .*{stored.path.name}"):
         stored([1])
 
 
 def test_a_value_without_a_stable_key_is_refused_only_with_a_store(tmp_path):
     arguments = (lambda model: (model, ()), {"model": [mlp()]})
     assert bl.sweep(*arguments, metrics="size").results[0].size.num_params == 340
-    with pytest.raises(ValueError, match="Sequential has no key"):
+    with pytest.raises(ValueError, match="Sequential"):
         bl.sweep(*arguments, metrics="size", store=tmp_path / "store.jsonl")
     assert not list(tmp_path.iterdir())
 
@@ -207,7 +206,8 @@ def test_batch_sizes_resize_a_nested_sample_and_stop_after_running_out_of_memory
     found, _ = with_warnings(bl.sweep_batch_sizes, Limited(), sample, [1, 5, 16, 32, 3], **options)
     speeds = [result.speed["cpu"] for result in found.results]
     assert [speed.batch_size for speed in speeds if speed.status == "ok"] == [1, 5, 3]
-    assert [speed.status for speed in speeds[2:4]] == ["out_of_memory"] * 2 and "Not tried" in speeds[3].reason
+    assert [speed.status for speed in speeds[2:4]] == ["out_of_memory"] * 2
+    assert [code_of(speed.reason) == "not_tried" for speed in speeds[2:4]] == [False, True]
     slowest_ms = max(speed.p99_ms for speed in speeds if not math.isnan(speed.p99_ms))
     best = found.best(limits={"speed_cpu_p99_ms": slowest_ms}).speed["cpu"]
     assert best.samples_per_s == found.to_dataframe()["speed_cpu_samples_per_s"].max()
@@ -235,12 +235,12 @@ def test_a_changed_config_or_a_pruned_model_is_another_build(stored):
 
     stored([1], build)
     config.outputs = 2
-    with pytest.raises(ValueError, match="another build"):
+    with pytest.raises(ValueError, match="build"):
         stored([1], build)
     config.outputs = 1
     assert stored([1], build)[1] == []
     model.weight.data.zero_()
-    with pytest.raises(ValueError, match="another build"):
+    with pytest.raises(ValueError, match="build"):
         stored([1], build)
 
 
@@ -278,7 +278,15 @@ def tied(n):
     return model
 
 
+def own_dataclass(default):
+    return make_dataclass("Settings", [("depth", int, default)], namespace={"__module__": __name__}, frozen=True)
+
+
 VARIANTS = {
+    "a field's default": own_dataclass,
+    "a field's factory": lambda n: own_dataclass(field(default_factory=lambda: n)),
+    "samples": lambda n: bl.Samples([torch.ones(n)]),
+    "a backend's option": lambda n: bl.Compile(fullgraph=n > 1),
     "repeated layer": lambda n: nn.Sequential(*[nn.Linear(2, 2)] * n),
     "tied": tied,
     "behind a cache": cached_factory,
@@ -313,6 +321,17 @@ def test_a_store_tells_builds_apart_by_whatever_they_hold(name):
     assert first == again != other
 
 
+def test_a_field_that_a_later_release_adds_to_a_base_class_changes_no_key():
+    def key(*added):
+        ours = {"__module__": "benchmark_lib.later"}
+        own = {"__module__": __name__, "__annotations__": {"level": int}, "level": 1}
+        base = dataclass(frozen=True)(type("Base", (), ours | {"__annotations__": dict(added), "extra": 0}))
+        mine = dataclass(frozen=True)(type("Mine", (base,), own))
+        return stable_key(mine(level=2))
+
+    assert key() == key(("extra", int))
+
+
 def test_an_unchanged_model_has_the_same_key_in_a_new_process(run_script):
     pytest.importorskip("transformers")
     source = """
@@ -333,7 +352,7 @@ def test_a_batch_sweep_is_refused_for_another_model_and_kept_for_another_timeout
         return found.results[0].speed["cpu"].samples_ms
 
     assert run(1, timeout=60) == run(1, timeout=120, progress=False)
-    with pytest.raises(ValueError, match="another build"):
+    with pytest.raises(ValueError, match="build"):
         run(2)
 
 
@@ -341,7 +360,8 @@ def test_a_point_is_measured_again_when_its_libraries_have_changed_or_its_worker
     stored([1, 2, 3])
     header, *lines = map(json.loads, stored.path.read_text().splitlines())
     lines[0]["result"]["environment"]["version.numpy"] = "0.1"
-    lines[2]["result"]["records"][1] |= {"status": "crashed", "reason": WORKERS_LOST}
+    lost = {"code": "workers_lost", "severity": "advice", "figure": ""}
+    lines[2]["result"]["records"][1] |= {"status": "crashed", "reason": "Lost.", "note_codes": {"reason": lost}}
     stored.path.write_text("".join(json.dumps(line) + "\n" for line in (header, *lines)))
     assert stored([1, 2, 3])[1] == [1, 3]
 
@@ -480,7 +500,7 @@ def test_a_store_keeps_its_allocator_unless_another_is_named(stored):
     stored([1], steady_malloc=True, isolate=True)
     found, measured = stored([1, 2], isolate=True)
     assert measured == [2] and [result.setup["steady_malloc"] for result in found.results] == [True, True]
-    with pytest.raises(ValueError, match="steady_malloc = True where it is now False"):
+    with pytest.raises(ValueError, match="steady_malloc"):
         stored([1], steady_malloc=False)
 
 

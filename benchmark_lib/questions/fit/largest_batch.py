@@ -33,7 +33,7 @@ from ..compare.requirements import checked_limits
 from .batch_search import BatchSearch
 from ..measure.measure import lists_options
 from ..measure.result import BenchmarkResult
-from ..sweep.axes import resizer
+from ..sweep.builds import resizer
 from ..sweep.plan import Plan
 from ...runner import OWN_COPY, report_failures, run_on_devices
 from ...sensors.host_memory import free_bytes
@@ -126,7 +126,7 @@ class _Trials:
         "Measure that size, and tell the search."
         (place,) = self.plan.devices
         point = {"batch_size": size}
-        result = replace(self.plan.measure(point, self.progress), point=point)
+        result = self.plan.measure(point, self.progress).result
         table = result._table()
         taken_mib = _taken_mib(result, place)
         breach = _breach(result, self.ceilings)
@@ -221,7 +221,7 @@ def largest_batch(
         if not is_predicted:
             wanted.add("speed")
         if rest := wanted - {metric.name for metric in plan.metrics}:
-            more = replace(plan, metrics=parse_metrics(sorted(rest))).measure(best.point, progress)
+            more = replace(plan, metrics=parse_metrics(sorted(rest))).measure(best.point, progress).result
             best = replace(best, **{name: getattr(more, name) for name in rest})
 
     report_failures([("", best)], options.policy.strict)
