@@ -17,7 +17,7 @@ from .data.format import FORMAT, check_header, decode
 from .data.text import FilePath, damage_explained, parse, read_bytes
 from .questions.measure.result import BenchmarkResult
 from .questions.sweep.result import Sweep
-from .questions.sweep.store import header_of, read_points
+from .questions.sweep.store import header_of, stored_results
 from .views.exportable import Exportable
 
 # %% ../nbs/03_loading.ipynb #051c45ee
@@ -55,7 +55,7 @@ def load(path: FilePath) -> Any:
     content, source = read_bytes(path), os.fspath(path)
     found: Exportable
     if header_of(content):
-        found = Sweep(results=[*read_points(content, source, BenchmarkResult)[0].values()])
+        found = Sweep(results=stored_results(content, source))
     else:
         check_header(data := parse(content, source), FORMAT, source)
         with damage_explained(source):

@@ -178,7 +178,7 @@ def test_the_largest_batch_without_limits_or_within_a_latency(monkeypatch):
     limits = {"speed_cpu_p50_ms": 100}
     best = bl.largest_batch(slow_above_three, torch.ones(1), limits, isolate=False, **BRIEF)
     assert best.point["batch_size"] == 3
-    monkeypatch.setattr("benchmark_lib.questions.fit.largest_batch.free_bytes", lambda: MIB)
+    monkeypatch.setattr("benchmark_lib.questions.fit.room.free_bytes", lambda: MIB)
     with pytest.raises(ValueError, match="Even a batch of 1 does not fit. The process took .* is safe"):
         bl.largest_batch(abs, torch.ones(1), isolate=False)
 

@@ -51,7 +51,9 @@ def write(store, lines):
 
 
 @pytest.mark.parametrize("fixture", STORES)
-def test_a_store_resumes_without_measuring_a_finished_point(fixture, store):
+def test_a_store_resumes_without_measuring_a_finished_point(fixture, store, monkeypatch):
+    if not fixture.startswith("stores.v1"):  # only those know their policy, and workers would take most of the time
+        monkeypatch.setitem(stored_sweeps.FEW, "isolate", False)
     header, points = lines_of(fixture)
     write(store, [header, *points])
     before = store.read_text()

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ...base.errors import BenchmarkError
+from ...base.notes import Note, code_of
 from ...base.progress import Progress
 from ...data.record import Record
 from ...devices.device import CPU, Device
@@ -62,7 +63,7 @@ class _Batch(Record):
 class _FindBatch(Task):
     name = "batch dimension"
     record = _Batch
-    predicts = True
+    needs = "placed"
 
     def run(self, sessions: Sequence[Session]) -> Record:
         session = sessions[0]
@@ -90,7 +91,8 @@ def _batch_dim(subject: Subject, devices: Sequence[Device]) -> int:
     if isinstance(found, _Batch) and found.dim is not None:
         return found.dim
     if found.status != "ok":
-        raise BenchmarkError(f"The model could not be run to find its batch. {found.reason}", found.status)
+        reason = Note(f"The model could not be run to find its batch. {found.reason}", code_of(found.reason))
+        raise BenchmarkError(reason, found.status)
     size = find_batch_size(subject.inputs)
     raise ValueError(
         f"The sample's leading dimension, {size}, may not be its batch: the outputs do not show that it is. "

@@ -22,12 +22,13 @@ from ...data.text import to_json
 from ...devices.settings import changed_settings, read_settings
 from ...engine.isolation.pickler import dumps, open_manifest
 from ...engine.isolation.watch import STALL_S
+from ...engine.outcome import Outcome
 from ...engine.tasks import Measure
 from ...profilers.compute import REGISTERED_MACS
+from ..measure.result import result_of
 from .grid import Point
 from .plan import Plan, name_of
 from .store import Measured
-from ...runner import Outcome
 
 # %% ../../../nbs/questions/sweep/05_cluster.ipynb #f5803dba
 def _pickled(value: object) -> bytes:
@@ -146,8 +147,8 @@ class Workers:
 def _lost(plan: Plan, point: Point) -> Measured:
     outcome = Outcome()
     for device in plan.devices:
-        outcome.fail(map(Measure, plan.metrics), device, "crashed", WORKERS_LOST)
-    return Measured(outcome.to_result(name_of(point), plan.metrics, plan.devices))
+        outcome = outcome.with_failure(map(Measure, plan.metrics), device, "crashed", WORKERS_LOST)
+    return Measured(result_of(outcome, name_of(point), plan.metrics, plan.devices))
 
 
 def _until_workers_are_gone(

@@ -16,8 +16,8 @@ from typing import Any
 
 from ...base.errors import BenchmarkError
 from ...base.progress import Progress
+from ...data.format import plain_value
 from ...data.record import Record
-from ...data.result import comparable, plain_value
 from ...devices.device import Device
 from ...devices.environment import library_versions
 from ...engine.session import Session
@@ -26,7 +26,7 @@ from ...engine.tasks import Measure, Task
 from ...model.model_file import ModelFile
 from ...options import Options, Policy
 from ..measure.candidates import Candidate, subject_of
-from ..measure.result import BenchmarkResult
+from ..measure.result import BenchmarkResult, comparable, result_of
 from .accesses import following_paths, listen, stop_listening
 from .grid import Point
 from .point_inputs import InputRecorder, states_now
@@ -118,7 +118,7 @@ class Plan:
         name = name_of(point)
         tasks = [Measure(metric) for metric in self.metrics]
         outcome = run_on_devices(subjects, tasks, self.devices, self.options, progress, name, excluded)
-        return replace(outcome.to_result(name, self.metrics, self.devices), point=point)
+        return replace(result_of(outcome, name, self.metrics, self.devices), point=point)
 
     def states(self, names: Collection[str]) -> dict[str, str]:
         "What the inputs and the libraries that stored points name are now, on this machine."

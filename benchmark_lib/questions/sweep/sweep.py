@@ -16,7 +16,9 @@ from ...base.errors import BenchmarkError
 from ...base.progress import Progress
 from ...data.metrics import METRICS
 from ...data.text import FilePath
+from ...engine.failures import report_failures
 from ...engine.metrics import Metrics, parse_metrics
+from ...engine.outcome import Outcome
 from ...options import Devices, parse_devices
 from ..measure.measure import lists_options
 from ..measure.result import BenchmarkResult
@@ -26,7 +28,6 @@ from .plan import Build, Plan
 from .result import Sweep
 from .resuming import StoredPoints, options_for
 from .store import Measured
-from ...runner import report_failures
 
 # %% ../../../nbs/questions/sweep/13_sweep.ipynb #874fe5c0
 def _check_build(build: Build, points: list[Point]) -> None:
@@ -77,7 +78,7 @@ def run_sweep(plan: Plan, grid: Grid, path: FilePath | None, client: Any, exclud
 
 
 def _report(results: list[BenchmarkResult], strict: bool) -> None:
-    report_failures([(result.name, result) for result in results], strict)
+    report_failures([(result.name, Outcome.of(result.records())) for result in results], strict)
 
 # %% ../../../nbs/questions/sweep/13_sweep.ipynb #d0012bd3
 def sweep(
