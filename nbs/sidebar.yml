@@ -25,6 +25,7 @@ website:
       - section: Reference
         contents:
           - auto: questions
+          - auto: gate
           - auto: workloads
           - auto: runtimes
           - auto: "[0-9]*.ipynb"

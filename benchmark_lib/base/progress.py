@@ -50,14 +50,28 @@ class _Line(tqdm):  # type: ignore[type-arg]
 
 
 _Line.set_lock(threading.RLock())
-
-# %% ../../nbs/base/05_progress.ipynb #7af0ae7a
-_QUIET_S = 1.0  # a shorter run needs no sign of life
 _REDRAW_S = 0.5
+_QUIET_S = 1.0  # a shorter run needs no sign of life
 _NOTEBOOK_COLUMNS = 200
 _COLUMNS_FOR_COUNTS = 20  # as in "[10/999]  (9999 s, )"
 
 
+def _new_line(words: str, total: int, columns: int, delay_s: float) -> Any:
+    count = "[{n}/{total}] " if total > 1 else ""
+    screen: Any = _Screen()
+    return _Line(
+        desc=words,
+        total=total,
+        bar_format=count + "{desc} ({elapsed_s:.0f} s{postfix})",
+        file=screen,
+        ncols=columns,
+        delay=delay_s,
+        mininterval=_REDRAW_S,
+        miniters=0,
+        leave=False,
+    )
+
+# %% ../../nbs/base/05_progress.ipynb #7af0ae7a
 class Progress:
     "A status line for the length of a `with` block."
 
@@ -90,25 +104,10 @@ class Progress:
         time_left = self._time_left()
         words = shortened(printable(self.stage), max(columns - _COLUMNS_FOR_COUNTS - len(time_left), 8))
         if self.line is None:
-            self.line = self._new_line(words, columns)
+            self.line = _new_line(words, self.total, columns, self.delay_s)
         self.line.set_description_str(words, refresh=False)
         self.line.set_postfix_str(time_left, refresh=False)
         self.line.update(self.done - self.line.n)
-
-    def _new_line(self, words: str, columns: int) -> Any:
-        count = "[{n}/{total}] " if self.total > 1 else ""
-        screen: Any = _Screen()
-        return _Line(
-            desc=words,
-            total=self.total,
-            bar_format=count + "{desc} ({elapsed_s:.0f} s{postfix})",
-            file=screen,
-            ncols=columns,
-            delay=self.delay_s,
-            mininterval=_REDRAW_S,
-            miniters=0,
-            leave=False,
-        )
 
     def _time_left(self) -> str:
         now_s = time.monotonic()

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 Timings = Sequence[float] | NDArray[np.float64]
 RISK = 0.05  # that an interval misses
 BLOCKS = 10  # enough for a t interval, few enough to be nearly independent
+_MOST_MEMORY = 0.95  # the correlation of neighbours; at 1 the interval would have no end
 
 
 def block_medians(samples: Timings, blocks: int = BLOCKS) -> NDArray[np.float64]:
@@ -26,10 +27,11 @@ def block_medians(samples: Timings, blocks: int = BLOCKS) -> NDArray[np.float64]
 
 def _inflation(samples: Timings, blocks: int) -> float:
     "How much short blocks understate the variance, if each sample leans on the one before it."
-    count, ranks = len(samples), np.argsort(np.argsort(samples)) - (len(samples) - 1) / 2
+    count = len(samples)
+    ranks = np.argsort(np.argsort(samples)) - (count - 1) / 2
     seen = float(ranks[1:] @ ranks[:-1] / (ranks @ ranks))
     # A short run shows less of it than there is, so we add the estimate's bias and one standard error.
-    memory = min(max(seen + (1 + 4 * seen) / count + 1 / math.sqrt(count), 0.0), 0.95)
+    memory = min(max(seen + (1 + 4 * seen) / count + 1 / math.sqrt(count), 0.0), _MOST_MEMORY)
 
     def variance_of_mean(n: float) -> float:
         return float((1 + memory) / (1 - memory) / n - 2 * memory * (1 - memory**n) / ((1 - memory) * n) ** 2)
@@ -43,7 +45,8 @@ def interval(samples: Timings, risk: float = RISK, blocks: int = BLOCKS) -> tupl
 
     medians = block_medians(samples, blocks)
     error = medians.std(ddof=1) / math.sqrt(len(medians)) if len(medians) > 1 else math.nan
-    error *= math.sqrt(_inflation(samples, blocks)) if len(samples) > blocks else 1
+    if len(samples) > blocks:
+        error *= math.sqrt(_inflation(samples, blocks))
     return float(medians.mean()), float(stdtrit(len(medians) - 1, 1 - risk / 2) * error)
 
 
@@ -69,20 +72,24 @@ class Looks:
 
 # %% ../../nbs/base/04_stats.ipynb #21fe2f71
 _LASTING_BIAS = 0.015  # of a process, as a share of a latency
+_ERROR_PER_DEVIATION = 1.86  # a median's standard error, from the median absolute deviation of normal samples
 
 
 def interval_over_runs(runs: Sequence[Timings], risk: float = RISK) -> tuple[float, float]:
     "The weighted mean of the medians of runs of log ratios, and the half-width of its interval."
     from scipy.special import stdtrit
 
-    medians, counts = np.array([np.median(run) for run in runs]), np.array([len(run) for run in runs])
+    medians = np.array([np.median(run) for run in runs])
+    counts = np.array([len(run) for run in runs])
     spreads = np.array([np.median(np.abs(run - median)) for run, median in zip(runs, medians, strict=True)])
-    errors = 1.86 * np.maximum(spreads, np.median(spreads)) / np.sqrt(counts)  # a median's, from that spread
+    errors = _ERROR_PER_DEVIATION * np.maximum(spreads, np.median(spreads)) / np.sqrt(counts)
     weights = 1 / (errors**2 + _LASTING_BIAS**2)
-    centre, freedom = float(np.average(medians, weights=weights)), len(runs) - 1
+    centre = float(np.average(medians, weights=weights))
+    freedom = len(runs) - 1
     if not freedom:
         return centre, math.nan
-    shares, squares = weights / weights.sum(), (medians - centre) ** 2
+    shares = weights / weights.sum()
+    squares = (medians - centre) ** 2
     variance = max(shares @ squares / freedom, (shares**2 / (1 - shares)) @ squares)  # the second trusts no weight
     return centre, float(stdtrit(freedom, 1 - risk / 2) * math.sqrt(variance))
 
@@ -105,19 +112,28 @@ def _reach(found: int, count: int) -> float:
     return float(betaincinv(found + 1, count - found, 1 - RISK / 2)) - found / count if found < count else 0.0
 
 
+def _distance(rising: int, falling: int, count: int) -> float:
+    "How far the difference of two shares can rise, if the first is at the top of its interval and the second at its foot."
+    link = math.sqrt(rising * falling / max((count - rising) * (count - falling), 1))  # no example is both
+    up = _reach(rising, count)
+    down = _reach(count - falling, count)
+    return math.sqrt(up**2 + down**2 + 2 * link * up * down)
+
+
 def paired_drop(baseline: Timings, other: Timings) -> tuple[float, float, float]:
     "The mean of `baseline - other`, and the two ends of its 95% interval."
     from scipy.special import stdtrit
 
     differences = np.asarray(baseline, float) - np.asarray(other, float)
-    count, drop = len(differences), float(differences.mean())
+    count = len(differences)
+    drop = float(differences.mean())
     if set(baseline) | set(other) <= {0, 1}:
-        lost, gained = (int(np.sum(differences == sign)) for sign in (1, -1))
-        link = math.sqrt(lost * gained / max((count - lost) * (count - gained), 1))  # no example is both
-        ends = [(_reach(up, count), _reach(count - down, count)) for up, down in ((gained, lost), (lost, gained))]
-        below, above = (math.sqrt(one**2 + other**2 + 2 * link * one * other) for one, other in ends)
-        return drop, drop - below, drop + above
-    half_width = stdtrit(count - 1, 0.975) * differences.std(ddof=1) / math.sqrt(count) if count > 1 else math.nan
+        lost = int(np.sum(differences == 1))
+        gained = int(np.sum(differences == -1))
+        return drop, drop - _distance(gained, lost, count), drop + _distance(lost, gained, count)
+    half_width = (
+        stdtrit(count - 1, 1 - RISK / 2) * differences.std(ddof=1) / math.sqrt(count) if count > 1 else math.nan
+    )
     return drop, drop - float(half_width), drop + float(half_width)
 
 # %% ../../nbs/base/04_stats.ipynb #ea6b7e39

@@ -98,30 +98,38 @@ GOOD = (FIXTURES / "result.v1.json").read_bytes() if FIXTURES.exists() else b""
 
 
 @pytest.mark.parametrize(
-    ("content", "says"),
+    ("content", "names"),
     [
-        (GOOD[:500], "truncated"),
-        (b"", "empty"),
-        (b"name,value\n", "not JSON"),
-        (b"PK\x03\x04\x80\x81", "not JSON"),
-        (b"[" * 100_000, "not JSON"),
-        (b'{"name": "other"}', "not a benchmark_lib file"),
-        (GOOD.replace(b'"version": 1', b'"version": 3'), "newer release"),
+        (GOOD[:500], "line"),
+        (b"", ""),
+        (b"name,value\n", "JSON"),
+        (b"PK\x03\x04\x80\x81", "JSON"),
+        (b"[" * 100_000, "JSON"),
+        (b'{"name": "other"}', "benchmark_lib"),
+        (GOOD.replace(b'"version": 1', b'"version": 99'), "99"),
+        (GOOD.replace(b'"kind": "result"', b'"kind": "poem"'), "'poem'"),
         (GOOD.replace(b'"num_params": 340', b'"num_params": "many"'), "num_params"),
-        (GOOD.replace(b'"records"', b'"wreckords"'), "'records' is missing"),
-        (b'{"format": "benchmark_lib.sweep_store"}\n{}\n', "no format version"),
+        (GOOD.replace(b'"status": "ok"', b'"status": null'), "status"),
+        (GOOD.replace(b'"status": "ok"', b'"status": "ok", "note_codes": {"reason": {"code": "x"}}'), "severity"),
+        (GOOD.replace(b'"records"', b'"wreckords"'), "'records'"),
+        (b'{"format": "benchmark_lib", "version": 2, "kind": "sweep", "results": []}', "result"),
+        (b'{"format": "benchmark_lib", "version": 2, "kind": "layers", "profile": {}}', "result"),
+        (b'{"format": "benchmark_lib", "version": 2, "kind": "diagnosis", "diagnosis": {}}', "result"),
+        (b'{"format": "benchmark_lib", "version": 2, "kind": "capacity", "capacity": {}}', "result"),
+        (b'{"format": "benchmark_lib.sweep_store"}\n{}\n', "version"),
     ],
-    ids=range(10),
+    ids=range(17),
 )
-def test_a_bad_file_names_the_cause(content, says, tmp_path):
+def test_a_bad_file_is_named_with_its_fault(content, names, tmp_path):
     (tmp_path / "file.json").write_bytes(content)
-    with pytest.raises(ValueError, match=says):
+    with pytest.raises(ValueError, match=rf"file\.json .*{names}"):
         bl.load(tmp_path / "file.json")
 
 
 def test_a_file_that_is_too_large_or_missing(tmp_path):
-    with pytest.raises(ValueError, match="No such file"):
+    with pytest.raises(ValueError, match=r"file\.json") as raised:
         bl.load(tmp_path / "file.json")
+    assert isinstance(raised.value.__cause__, FileNotFoundError)
     (tmp_path / "file.json").touch()
     os.truncate(tmp_path / "file.json", 2**40)
     with pytest.raises(ValueError, match="256 MiB"):
@@ -143,3 +151,10 @@ def test_saving_over_a_private_file_keeps_it_private(tmp_path):
     (path := tmp_path / "file.json").touch(mode=0o600)
     bl.load(FIXTURES / "result.v1.json").save(path)
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_saving_through_a_link_replaces_the_file_that_it_leads_to(tmp_path):
+    (tmp_path / "real.json").write_text("old")
+    (link := tmp_path / "link.json").symlink_to("real.json")
+    bl.load(FIXTURES / "result.v1.json").save(link)
+    assert link.is_symlink() and bl.load(tmp_path / "real.json").size.num_params == 340

@@ -22,7 +22,8 @@ def test_few_modules_are_at_the_top():
 def test_private_names_of_torch_stay_in_one_package():
     paths = [path for path in PACKAGE.rglob("*.py") if "private" not in path.relative_to(PACKAGE).parts]
     nodes = [(path.name, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
-    ours = {getattr(node, "name", None) for _, node in nodes} | {"_kind", "_items", "_exit", "_owns_process"}
+    ours = {getattr(node, "name", None) for _, node in nodes} | {"_items", "_exit", "_owns_process"}
+    ours |= {getattr(node.target, "id", None) for _, node in nodes if isinstance(node, ast.AnnAssign)}
     ours |= {*OF_OTHERS, *OF_PYTHON}
     names = [(name, node.attr) for name, node in nodes if isinstance(node, ast.Attribute)]
     names += [(name, part) for name, node in nodes for part in (getattr(node, "module", None) or "").split(".")]
@@ -85,5 +86,5 @@ def test_it_runs_when_installed_outside_the_checkout(tmp_path, source):
     code += "print(b.__file__, b.benchmark(torch.nn.Linear(8, 4), torch.ones(8), strict=True, steps=3))"
     output = run(python, "-c", code)
     assert output.startswith(str(packages)) and re.search(r"Parameters +36", output)
-    assert (packages / "benchmark_lib/py.typed").exists()
+    assert (packages / "benchmark_lib/py.typed").exists() and (packages / "benchmark_lib/__init__.pyi").exists()
     assert "layers" in run(tmp_path / "env/bin/benchmark-lib", "--help")

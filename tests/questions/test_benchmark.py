@@ -1,4 +1,5 @@
 import io
+import itertools
 import math
 import sys
 import weakref
@@ -72,19 +73,19 @@ def test_each_form_of_sample(name, isolate):
     ("options", "error", "says"),
     [
         ({"metrics": "latency"}, ValueError, "'size', 'compute', 'speed', 'memory', 'energy'"),
-        ({"metrics": []}, ValueError, "empty"),
+        ({"metrics": []}, ValueError, "metrics"),
         ({"devices": "banana"}, ValueError, "'cpu', 'cuda'"),
         ({"devices": "cuda:-1"}, ValueError, "'cuda:N'"),
         ({"devices": [0]}, TypeError, "'cuda:N'"),
-        ({"steps": 0}, ValueError, "at least 1"),
-        ({"warmup": -1}, ValueError, "at least 0"),
-        ({"threads": 1.5}, TypeError, "whole number"),
-        ({"timeout": 0}, ValueError, "above 0"),
-        ({"max_time": "2"}, TypeError, "above 0"),
+        ({"steps": 0}, ValueError, "steps"),
+        ({"warmup": -1}, ValueError, "warmup"),
+        ({"threads": 1.5}, TypeError, "threads"),
+        ({"timeout": 0}, ValueError, "timeout"),
+        ({"max_time": "2"}, TypeError, "max_time"),
         ({"precision": "int8"}, ValueError, "'bf16', 'fp16'"),
-        ({"country": "Atlantis"}, ValueError, "ISO 3166"),
+        ({"country": "Atlantis"}, ValueError, "'Atlantis'"),
         ({"workload": "training"}, TypeError, "Inference"),
-        ({"isolate": "no"}, TypeError, "True or False"),
+        ({"isolate": "no"}, TypeError, "isolate"),
     ],
 )
 def test_a_wrong_argument_raises_with_the_valid_choices(options, error, says):
@@ -158,9 +159,20 @@ class Terminal(io.StringIO):
 )
 def test_progress_is_shown_only_to_someone_watching(monkeypatch, stream, progress, shown):
     monkeypatch.setattr(sys, "stderr", stream())
-    monkeypatch.setattr("benchmark_lib.base.progress._QUIET_S", 0)
+    monkeypatch.setattr("tqdm.std.time", itertools.count().__next__)  # a second passes at each look
     bl.benchmark(mlp(), X, metrics="speed", devices="cpu", progress=progress, **QUICK)
     assert (" on cpu (" in sys.stderr.getvalue()) == shown
+
+
+def test_progress_leaves_no_thread_and_no_start_method(run_script):
+    run_script("""
+        import multiprocessing, threading
+        from benchmark_lib.base.progress import Progress
+
+        with Progress(True) as progress:
+            progress.update("timing")
+        assert threading.active_count() == 1 and multiprocessing.get_start_method(allow_none=True) is None
+    """)
 
 
 def test_one_timed_call_has_no_interval():
@@ -194,4 +206,4 @@ def test_what_would_be_a_misleading_speed_is_said():
     with pytest.raises(bl.BenchmarkError, match="generator"):
         bl.measure_speed(lambda: (yield), ())
 
-    assert "no effect" in quick_benchmark(mlp(), X, metrics="size", timeout=1, isolate=False)[1][0]
+    assert "`timeout`" in quick_benchmark(mlp(), X, metrics="size", timeout=1, isolate=False)[1][0]

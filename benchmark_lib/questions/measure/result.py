@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+    from benchmark_lib.engine.outcome import Outcome
+
 # %% ../../../nbs/questions/measure/01_result.ipynb #4f27ca7a
 @dataclass(frozen=True, kw_only=True, repr=False)
 class BenchmarkResult(Exportable):
@@ -157,7 +159,7 @@ def _filed(records: Iterable[Placed], **described: Any) -> BenchmarkResult:
 
 
 def result_of(
-    outcome: Any,
+    outcome: "Outcome",
     name: str | None,  # by default the model's class
     metrics: Sequence[Any],  # these and the devices give the order, by their `name`
     devices: Sequence[Any],
