@@ -14,7 +14,6 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 import numpy as np
-import torch
 
 from ...base.stats import calls_for
 from ...base.units import format_ms, significant
@@ -22,6 +21,7 @@ from ...data.record import Record
 from ...engine.events import Working
 from ...engine.session import Session
 from ...engine.tasks import Task
+from ...ops.driving import open_loop_of
 from .data import LoadPoint
 from benchmark_lib.questions.serve.forecast import (
     Forecast,
@@ -33,11 +33,9 @@ from benchmark_lib.questions.serve.forecast import (
     typical_seed,
 )
 from .result import Capacity
-from ...sensors.host_memory import steady_malloc
-from ...sensors.load import Load
+from ...step.open_loop import lateness_notes
 from ...step.queueing import ALONE, Traffic
 from ...step.served import Served
-from ...step.under_load import StepServer, lateness_notes
 
 # %% ../../../nbs/questions/serve/02_search.ipynb #a15546d0
 RunLoad = Callable[[Traffic, float | None], Served]  # with a deadline
@@ -212,22 +210,19 @@ class FindCapacity(Task):
 
     def run(self, sessions: Sequence[Session]) -> Record:
         with sessions[0].warm() as step:
-            if step.options.setup.steady_malloc and step.owns_process:
-                steady_malloc()
-            server, others_cpu_s = StepServer(step), list[float]()
-            step.crew.muster(step.heartbeat)
+            driver = open_loop_of(step)
+            contention = driver.watch_contention()
 
             def run(traffic: Traffic, deadline_s: float | None) -> Served:
-                rate = (
-                    f"{significant(len(traffic.samples) / traffic.span_s)} a second" if traffic.span_s else "a backlog"
-                )
+                rate = "a backlog"
+                if traffic.span_s:
+                    rate = f"{significant(len(traffic.samples) / traffic.span_s)} a second"
                 sessions[0].emit(Working(f"serving {rate}"))
-                others_cpu_s.append((served := server.run(traffic, deadline_s)).others_cpu_s)
+                served = driver.serve(traffic, deadline_s)
+                contention.excuse(served.others_cpu_s)
                 return served
 
-            load = Load()
-            found = search_capacity(run, server.traffic, step.crew.size, self.limit_ms, step.options.effort.max_time)
-            load.excuse(sum(others_cpu_s))
-            busy = load.notes(step.crew.size * (1 if step.work.place.is_accelerator else torch.get_num_threads()))
-        notes = (*step.first.notes, *server.notes(), *found.notes, *busy)
-        return sessions[0].subject.qualified(step, replace(found, device=step.work.place.name, notes=notes))
+            limit_s = step.options.effort.max_time
+            found = search_capacity(run, driver.traffic, step.replicas.size, self.limit_ms, limit_s)
+            notes = (*step.first.notes, *driver.notes, *found.notes, *contention.notes())
+        return sessions[0].subject.qualified(step, replace(found, device=step.work.device.name, notes=notes))
