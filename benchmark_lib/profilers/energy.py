@@ -45,7 +45,7 @@ def _covering(text: str) -> Note:
 
 def _record_of(step: Step, timeline: Timeline, power: _Power) -> EnergyRecord:
     setup = step.options.setup
-    joules = power.watts * timeline.call_s
+    joules = power.watts * timeline.call_s * timeline.charged_share
     grid = grid_of(setup.country)
     notes = [*power.notes, Note(f"CO2 is for {grid.label}, {grid.g_per_kwh:.0f} g/kWh.", "grid", "fact", "co2_eq_g")]
     if timeline.includes_waits:
@@ -71,41 +71,39 @@ _HOST_IDLE_S = 0.2
 
 
 class _RaplListener(Listener):
-    "The processor's mean power over rounds of calls."
+    "The processor's energy over rounds of calls."
 
     def __init__(self) -> None:
         self.rapl = cpu_power.Rapl(cpu_power.RAPL_DIRECTORY)
         self.joules = 0.0
-        self.wall_s = 0.0
+        self.calls = 0
 
     def start(self) -> None:
         self.rapl.joules_since_last_read()
-        self.wall_s -= time.perf_counter()
 
     def stop(self, calls: int) -> None:
-        self.wall_s += time.perf_counter()
         self.joules += self.rapl.joules_since_last_read()
+        self.calls += calls
 
     def figures(self) -> dict[str, Any]:
         if not self.joules:  # no counter, or one that a hypervisor holds still
             return {}
-        return {"mean_watts": self.joules / self.wall_s}
+        return {"joules": self.joules / self.calls}
 
 
 def _host_idle_watts() -> float:
     time.sleep(_SPIN_S)
-    idle = _RaplListener()
-    idle.start()
+    rapl = cpu_power.Rapl(cpu_power.RAPL_DIRECTORY)
+    started_s = time.perf_counter()
     time.sleep(_HOST_IDLE_S)
-    idle.stop(calls=0)
-    return idle.joules / idle.wall_s
+    return rapl.joules_since_last_read() / (time.perf_counter() - started_s)
 
 
 def _host_energy(step: Step) -> EnergyRecord:
     timeline = driver_of(step).so_far(least_s=min(_LEAST_HOST_S, step.options.effort.max_time))
-    if "mean_watts" in timeline.figures:
+    if "joules" in timeline.figures:
         text = "Energy is measured for the whole processor, with its idle draw and other programs, but not the memory."
-        power = _Power(timeline.figures["mean_watts"], _host_idle_watts(), "rapl", (_covering(text),))
+        power = _Power(timeline.figures["joules"] / timeline.call_s, _host_idle_watts(), "rapl", (_covering(text),))
     else:
         watts = cpu_power.watts_per_thread()
         text = f"Energy is estimated from CPU time, at {format_si(watts, 'W')} a thread: no power sensor can be read."
@@ -189,7 +187,7 @@ class Energy(Metric):
 
     name = "energy"
     record = EnergyRecord
-    serves = True
+    needs = "timeline"
     imports = ("codecarbon.core.cpu",)
 
     def listeners(self, step: Step) -> tuple[Listener, ...]:

@@ -191,7 +191,7 @@ class Speed(Metric):
 
     name = "speed"
     record = SpeedRecord
-    serves = True
+    needs = "timeline"
     imports = ("scipy.special",)
 
     def measure(self, step: Step) -> SpeedRecord:

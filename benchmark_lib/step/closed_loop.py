@@ -80,12 +80,14 @@ def stalls_often(timed_s: Sequence[float], all_s: Sequence[float]) -> bool:
 def _timeline_of(
     latencies_s: Sequence[float], indices: Sequence[int], timer: Timer, meter: Meter, is_padded: bool
 ) -> Timeline:
+    call_s = meter.wall_s / meter.calls
     return Timeline(
         calls=len(latencies_s) * timer.batch,
         latencies_s=latencies_s,
         indices=indices,
         calls_per_latency=timer.batch,
-        call_s=statistics.fmean(latencies_s) if is_padded else meter.wall_s / meter.calls,
+        call_s=call_s,
+        charged_share=statistics.fmean(latencies_s) / call_s if is_padded else 1.0,
         busy_cores=meter.cpu_s / meter.wall_s,
     )
 
@@ -97,11 +99,11 @@ def _edits_samples(step: Step) -> bool:
 class ClosedLoop(Driver):
     "A step's calls, back to back. `run` is `warm_up`, `start`, the timed calls and `timeline`."
 
-    def __init__(self, step: Step, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(self, step: Step, clock: Callable[[], float] | None = None) -> None:
         self.step = step
-        self.clock = clock
+        self.clock = clock or time.perf_counter
         self.source = step.source()
-        self.timer = Timer(self.source.call, clock, self.source.before_each, step.heartbeat)
+        self.timer = Timer(self.source.call, self.clock, self.source.before_each, step.heartbeat)
         self.is_started = False
         self.is_steadied = False  # whether malloc keeps what is freed
         self.notes: list[str] = []

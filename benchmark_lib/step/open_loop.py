@@ -157,8 +157,9 @@ class OpenLoop(Driver):
             listener.look()
             listener.start()
         served = self.serve(traffic)
+        answered = sum(len(call.members) for call in served.calls)
         for listener in (meter, *listeners):
-            listener.stop(count)
+            listener.stop(answered)
         return served, heard(_timeline_of(served, meter, self.arrivals.rate_per_s), listeners)
 
     def run(self) -> Timeline:

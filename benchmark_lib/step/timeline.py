@@ -37,7 +37,8 @@ class Timeline:
     indices: Sequence[int]  # of the sample behind each latency, or behind each request of an overloaded queue
     calls_per_latency: int = 1  # more if a call is too short for the clock
     includes_waits: bool = False  # whether a latency runs from a request's arrival
-    call_s: float = nan  # the wall time that each call is charged with
+    call_s: float = nan  # wall time over calls, so with whatever comes between them
+    charged_share: float = 1.0  # of that time, the part whose energy is the model's
     busy_cores: float = nan  # CPU time over wall time, for all replicas
     figures: dict[str, Any] = field(default_factory=dict)  # from the driver and the listeners, by a record's names
     notes: tuple[str, ...] = ()
@@ -71,6 +72,7 @@ def pooled(parts: Sequence[Timeline]) -> Timeline:
         indices=[index for part in parts for index in part.indices],
         calls_per_latency=max(part.calls_per_latency for part in parts),
         call_s=_median_figure([part.call_s for part in parts]),
+        charged_share=_median_figure([part.charged_share for part in parts]),
         busy_cores=_median_figure([part.busy_cores for part in parts]),
         figures=figures,
         notes=tuple(notes.values()),

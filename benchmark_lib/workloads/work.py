@@ -7,7 +7,7 @@ __all__ = ['Forward', 'PRECISIONS', 'Work', 'set_training', 'seed_generators', '
 
 # %% ../../nbs/workloads/00_work.ipynb #89f543b6
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -123,7 +123,7 @@ class Listener(ABC):
         "What it adds to the timeline, under the names that a record has for them."
         return {}
 
-    def notes(self) -> list[str]:
+    def notes(self) -> Sequence[str]:
         "Notes on the timing, from what it saw."
         return []
 

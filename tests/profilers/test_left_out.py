@@ -4,6 +4,7 @@ import math
 import platform
 import resource
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -47,7 +48,7 @@ def test_the_default_timing_has_the_page_faults_of_an_ordinary_process(capsys):
 
 
 def test_calls_that_are_timed_many_at_a_time_have_no_tail(monkeypatch):
-    monkeypatch.setattr("benchmark_lib.profilers.speed.batch_for", lambda *_: 10)
+    monkeypatch.setattr("time.get_clock_info", lambda name: SimpleNamespace(resolution=1e-3))
     speed = bl.measure_speed(int, (), max_time=0.05, isolate=False)
     assert speed.p50_ms > 0 and math.isnan(speed.p99_ms) and "too short for the clock" in speed.reason
 

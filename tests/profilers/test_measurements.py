@@ -250,8 +250,8 @@ def card_energy(card, monkeypatch, counter_watts, read_watts):
 
     card.nvmlDeviceGetTotalEnergyConsumption.side_effect = sensor(counter_watts, lambda: int(now[0] * 10) / 10)
     card.nvmlDeviceGetPowerUsage.side_effect = sensor(read_watts, lambda: 1)
-    monkeypatch.setattr(energy, "time", SimpleNamespace(sleep=sleep, perf_counter=lambda: now[0]))
-    monkeypatch.setattr(Step, "timer", lambda step: Timer(step.call, lambda: now[0]))
+    monkeypatch.setattr(time, "sleep", sleep)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     return energy.Energy().measure(Step.of(sleep, 0.02, Device.parse("cuda:0")))
 
 

@@ -206,7 +206,10 @@ class FindCapacity(Task):
     "The search, on the job's own replicas."
 
     limit_ms: float
-    name, record, imports, serves = "capacity", Capacity, ("scipy.special", "scipy.optimize"), True
+    name = "capacity"
+    record = Capacity
+    needs = "timeline"
+    imports = ("scipy.special", "scipy.optimize")
 
     def run(self, sessions: Sequence[Session]) -> Record:
         with sessions[0].warm() as step:
