@@ -256,15 +256,21 @@ def card_energy(card, monkeypatch, counter_watts, read_watts):
 
 
 @pytest.mark.parametrize(
-    ("counter_watts", "read_watts", "doubt"),
-    [(100, 106, ""), (None, 100, ""), (100, None, "no power readings"), (57, 100, "disagree"), (0, 100, "disagree")],
+    ("counter_watts", "read_watts", "codes"),
+    [
+        (100, 106, []),
+        (None, 100, []),
+        (100, None, ["counter_unchecked"]),
+        (57, 100, ["counter_disagrees"]),
+        (0, 100, ["counter_disagrees"]),
+    ],
 )
-def test_gpu_energy_from_the_counter_or_from_power(card, monkeypatch, counter_watts, read_watts, doubt):
+def test_gpu_energy_from_the_counter_or_from_power(card, monkeypatch, counter_watts, read_watts, codes):
     record = card_energy(card, monkeypatch, counter_watts, read_watts)
     assert (record.joules, record.mean_watts) == pytest.approx((2, 100), rel=0.04)
     assert record.idle_watts == pytest.approx(read_watts or math.nan, nan_ok=True)
     assert record.source == "nvml" and record.energy_wh == record.joules / 3600
-    assert len(record.notes) == 2 + bool(doubt) and doubt in record.notes[-1]
+    assert [note.code for note in record.notes] == ["energy_source", *codes, "grid"]
     card.nvmlDeviceGetHandleByUUID.assert_called_once_with("GPU-second")
     assert card.nvmlInit.call_count == card.nvmlShutdown.call_count == 1
 
