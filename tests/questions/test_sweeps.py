@@ -323,7 +323,7 @@ def test_a_store_tells_builds_apart_by_whatever_they_hold(name):
 
 def test_a_field_that_a_later_release_adds_to_a_base_class_changes_no_key():
     def key(*added):
-        ours = {"__module__": "benchmark_lib.later"}
+        ours = {"__module__": "benchmark_lib.extend"}
         own = {"__module__": __name__, "__annotations__": {"level": int}, "level": 1}
         base = dataclass(frozen=True)(type("Base", (), ours | {"__annotations__": dict(added), "extra": 0}))
         mine = dataclass(frozen=True)(type("Mine", (base,), own))

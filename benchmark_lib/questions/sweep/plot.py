@@ -69,7 +69,7 @@ def _spans(values: list[float], ratio: float) -> bool:
 def _draw_line(axes: Any, line: _Line, key: str, style: str, colour: str) -> Any:
     xs = [position for position, _ in line]
     entries = [table.get(key, ABSENT) for _, table in line]
-    lows, highs = zip(*(entry.record._interval(entry.name) for entry in entries), strict=True)
+    lows, highs = zip(*(entry.interval for entry in entries), strict=True)
     axes.fill_between(xs, lows, highs, color=colour, alpha=0.2, linewidth=0)
     (handle,) = axes.plot(xs, [entry.exact for entry in entries], style, color=colour, markersize=4)
     return handle

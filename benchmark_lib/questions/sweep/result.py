@@ -44,9 +44,7 @@ def _best(results: list[BenchmarkResult], key: str, limits: dict[str, float]) ->
     costs: dict[int, float] = {}
     unproven: list[Violation] = []  # of the points that better evidence might let through
     for index, table in enumerate(tables):
-        if any(entry.record._flaw() for entry in table.values()):
-            continue
-        found = violations(table, required)
+        found = violations(table, required, outputs_may_differ=False)
         if not found:
             costs[index] = table[key].cost
         elif all(violation.kind not in ("exceeded", "wrong") for violation in found):

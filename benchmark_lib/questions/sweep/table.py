@@ -8,7 +8,6 @@ __all__ = ['summarize_sweep']
 # %% ../../../nbs/questions/sweep/11_table.ipynb #660a4565
 from collections.abc import Sequence
 
-from ...base.notes import footnote
 from ...base.report import Remark, Report, Table
 from ...data.format import plain_value
 from ...data.record import cell, declarations, remarks_on, shown
@@ -47,8 +46,8 @@ def _remarks(points: Sequence[BenchmarkResult]) -> list[Remark]:
             about = f"{result.name} on {device}" if device and len(points[0].devices) > 1 else result.name
             labelled.append((about, record))
     remarks = remarks_on(labelled)
-    facts = [remark for remark in remarks if not remark.is_failure and footnote(remark.text, "") is not None]
-    listed = [remark for remark in remarks if remark not in facts]
+    facts = [remark for remark in remarks if remark.is_fact]
+    listed = [remark for remark in remarks if not remark.is_fact]
     if len(listed) > _MOST_REMARKS:
         left_out = len(listed) - _MOST_REMARKS
         listed[_MOST_REMARKS:] = [Remark("", f"{left_out} more reasons and notes are in the records.")]
