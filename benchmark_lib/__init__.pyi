@@ -5,10 +5,11 @@ from .base.errors import BenchmarkError as BenchmarkError
 from .base.errors import BenchmarkWarning as BenchmarkWarning
 from .base.errors import InconclusiveError as InconclusiveError
 from .base.errors import UnsupportedDeviceError as UnsupportedDeviceError
+from .gate.check import check as check
 from .loading import load as load
 from .model.inputs import Inputs as Inputs
 from .model.samples import Samples as Samples
-from .profilers.compute import register_macs as register_macs
+from .ops.counting import register_macs as register_macs
 from .questions.compare.compare import compare as compare
 from .questions.compare.compare_backends import compare_backends as compare_backends
 from .questions.compare.decision import Decision as Decision
@@ -16,7 +17,7 @@ from .questions.compare.result import Comparison as Comparison
 from .questions.diagnose.diagnose import diagnose as diagnose
 from .questions.diagnose.result import Diagnosis as Diagnosis
 from .questions.fit.largest_batch import largest_batch as largest_batch
-from .gate.check import check as check
+from .questions.layers.layers import profile_layers as profile_layers
 from .questions.layers.result import LayerProfile as LayerProfile
 from .questions.measure.candidates import Candidate as Candidate
 from .questions.measure.measure import benchmark as benchmark
@@ -25,7 +26,6 @@ from .questions.measure.measure import measure_energy as measure_energy
 from .questions.measure.measure import measure_memory as measure_memory
 from .questions.measure.measure import measure_size as measure_size
 from .questions.measure.measure import measure_speed as measure_speed
-from .questions.measure.measure import profile_layers as profile_layers
 from .questions.measure.result import BenchmarkResult as BenchmarkResult
 from .questions.revisions.revisions import compare_revisions as compare_revisions
 from .questions.serve.capacity import capacity as capacity

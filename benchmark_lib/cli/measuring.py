@@ -34,8 +34,9 @@ from ..model.model_file import ModelFile
 from ..questions.compare.compare import compare
 from ..questions.compare.compare_backends import compare_backends
 from ..questions.diagnose.diagnose import diagnose
+from ..questions.layers.layers import profile_layers
 from ..questions.measure.candidates import Candidate
-from ..questions.measure.measure import benchmark, profile_layers
+from ..questions.measure.measure import benchmark
 from ..questions.revisions.naming import load_function, load_model
 from ..questions.revisions.revisions import compare_revisions
 from ..questions.selftest.selftest import run_selftest

@@ -6,8 +6,6 @@
 __all__ = ['home_device', 'is_on_meta', 'move_model', 'ensure_ran_on_device']
 
 # %% ../../nbs/engine/03_placement.ipynb #d911177f
-from typing import Any
-
 import torch
 from torch import nn
 
@@ -17,9 +15,8 @@ from ..devices.device import Device, accelerator_in_use, accelerator_kinds
 from ..model.inputs import Inputs, tensors_in
 from ..model.reach import reachable, reachable_tensors, root_modules
 from ..ops.formulas import formula_for
-from ..ops.free_ops import op_name
 from ..step.step import Step, resident_tensors
-from ..step.trace import OpWatcher
+from ..step.trace import Observer, Op, fresh_call, trace
 
 # %% ../../nbs/engine/03_placement.ipynb #9f8e9279
 def home_device(model: object, inputs: Inputs) -> Device:
@@ -48,20 +45,17 @@ def move_model(model: object, device: Device) -> None:
             value.data = value.data.to(target)
 
 # %% ../../nbs/engine/03_placement.ipynb #414f8e72
-class _DeviceWatcher(OpWatcher):
+class _DeviceWatcher(Observer):
     def __init__(self) -> None:
-        super().__init__()
         self.used: set[torch.device] = set()
         self.contracting: set[torch.device] = set()  # where matmuls, convolutions and their kind ran
 
-    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        output = op(*args, **(kwargs or {}))
-        devices = {tensor.device for tensor in tensors_in(output) if not tensor.is_meta}
+    def after_op(self, op: Op) -> None:
+        devices = {tensor.device for tensor in tensors_in(op.output) if not tensor.is_meta}
         self.used |= devices
-        if formula_for(op_name(op)):
+        if formula_for(op.name):
             # Attention on a card also returns its random seed, on the host.
             self.contracting |= {device for device in devices if device.type != "cpu"} or devices
-        return output
 
 
 def ensure_ran_on_device(step: Step, output_devices: set[torch.device]) -> list[str]:
@@ -72,10 +66,9 @@ def ensure_ran_on_device(step: Step, output_devices: set[torch.device]) -> list[
     if not place.is_accelerator and not any(map(accelerator_in_use, accelerator_kinds())):
         return []
     watcher = _DeviceWatcher()
-    step.feed.reset()
+    call = fresh_call(step.eager())
     try:
-        with watcher.watching():
-            step.eager().work.bind(step.sample)()
+        trace(call, [watcher])
     except RuntimeError:  # it has run unwatched, so its output must speak for it
         watcher.used |= output_devices
     elsewhere = watcher.used - {target, host}

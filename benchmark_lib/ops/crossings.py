@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ..model.reach import reachable
+from ..step.trace import Args, Observer, Op
 
 # %% ../../nbs/ops/05_crossings.ipynb #d32c792c
 Array = NDArray[Any]
@@ -70,11 +70,10 @@ def _python_floats(nest: object) -> Array:
 _MOST_DECIMALS = 6  # to which a list of results may be rounded
 
 
-class Crossings(TorchFunctionMode):
+class Crossings(Observer):
     "The data that leaves torch during a call, and the data that arrives."
 
     def __init__(self, model: object, sample: object) -> None:
-        super().__init__()
         self.model = model
         self.held = arrays_in(model)
         self.handed = [(array, _probes(array)) for array in arrays_in(sample)]  # each with its values at that time
@@ -83,10 +82,7 @@ class Crossings(TorchFunctionMode):
         self.arrived: list[Tensor] = []
         self.lost_track = False
 
-    def __torch_function__(
-        self, function: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        output = function(*args, **(kwargs or {}))
+    def after_function(self, function: Any, args: Args, kwargs: dict[str, Any], output: object) -> None:
         name = getattr(function, "__name__", "")
         if name in ("numpy", "__array__"):
             self.handed += [(array, _probes(array)) for array in arrays_in(output)]
@@ -96,10 +92,11 @@ class Crossings(TorchFunctionMode):
             self.listed.append(np.array(output))
         elif name == "__dlpack__":
             self.lost_track = True
-        return output
 
-    def arrive(self, tensor: Tensor) -> None:
-        "Note a tensor that was just made from an array or a list."
+    def after_op(self, op: Op) -> None:
+        if op.name != "aten::lift_fresh":
+            return
+        tensor = op.output  # just made from an array or a list
         if tensor.numel() < 2 or tensor.is_meta:
             return
         if not tensor.untyped_storage().resizable():  # it lies in an array's memory

@@ -7,7 +7,7 @@ __all__ = ['full_batches', 'closed_loop_of', 'open_loop_of', 'driver_of']
 
 # %% ../../nbs/ops/20_driving.ipynb #ba96f127
 from ..model.feeding import Feed
-from ..step.batch import batch_dim
+from .batch import batch_dim
 from ..step.closed_loop import ClosedLoop
 from ..step.open_loop import OpenLoop
 from ..step.step import Step

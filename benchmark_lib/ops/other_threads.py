@@ -13,7 +13,9 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
-# %% ../../nbs/ops/06_other_threads.ipynb #8c90382c
+from ..step.trace import Observer
+
+# %% ../../nbs/ops/06_other_threads.ipynb #75812328
 @contextmanager
 def _noting_calls(cls: type, method: str) -> Iterator[list[Any]]:
     "A list that gains each instance whose `method` this thread calls during the block."
@@ -34,14 +36,13 @@ def _noting_calls(cls: type, method: str) -> Iterator[list[Any]]:
         setattr(cls, method, original)
 
 
-class OtherThreads:
-    "Whether a block had other threads work for it."
+class OtherThreads(Observer):
+    "Whether a call had other threads work for it."
 
     were_used = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        "Watch the block."
         with _noting_calls(threading.Thread, "start") as started, _noting_calls(ThreadPoolExecutor, "submit") as pools:
             yield
         self.were_used = bool(pools) or not all(thread.is_alive() for thread in started)

@@ -21,10 +21,10 @@ from ..base.stats import Timings, drift, mean_of, median_half_width
 from ..base.units import format_ms
 from ..data.metrics import ShapeTiming, SpeedRecord
 from ..model.samples import input_elements
+from ..ops.batch import UNKNOWN_BATCH, batch_sizes
 from ..ops.driving import closed_loop_of, driver_of
 from ..sensors.kineto import busy_ms
 from ..sensors.nvml import card_notes
-from ..step.batch import UNKNOWN_BATCH, batch_sizes
 from ..step.step import Metric, Stages, Step
 from ..step.timeline import SampleFacts, Timeline
 from ..step.timing import Rotation

@@ -22,8 +22,8 @@ from ..data.metrics import MemoryRecord
 from ..devices.device import Device
 from ..model.inputs import Inputs
 from ..model.outputs import caches_in
+from ..model.patching import attributes_replaced
 from ..model.private.reducers import dynamo_context
-from ..model.probe import attributes_replaced
 from ..model.reach import reachable_tensors
 from ..model.storages import stored_bytes
 from .phases import Phases

@@ -21,7 +21,7 @@ import benchmark_lib as bl
 from benchmark_lib.devices.device import Device
 from benchmark_lib.extend import Backend
 from benchmark_lib.model.outputs import agreement_of, outputs_of
-from benchmark_lib.questions.diagnose.data import OUTSIDE, UNSEEN
+from benchmark_lib.questions.diagnose.rows import OUTSIDE, UNSEEN
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20

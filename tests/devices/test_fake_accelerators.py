@@ -14,12 +14,13 @@ from benchmark_lib.core import ensure_device_supported
 from benchmark_lib.devices import device as devices
 from benchmark_lib.devices.device import Device
 from benchmark_lib.engine.isolation import worker
+from benchmark_lib.ops.counting import MacCounter
 from benchmark_lib.ops.formulas import formula_for
 from benchmark_lib.profilers import memory, speed
-from benchmark_lib.profilers.compute import MacCounter
 from benchmark_lib.runtimes import onnx
 from benchmark_lib.sensors import kineto
 from benchmark_lib.step.step import Step
+from benchmark_lib.step.trace import trace
 
 MIB = 2**20
 
@@ -178,8 +179,7 @@ def test_onnx_runtime_keeps_its_own_tf32_unless_torchs_is_all_off(kinds, expecte
 def plain_backward_macs(module, x):
     counter, output = MacCounter(), module(x)
     loss = (output[0] if isinstance(output, tuple) else output).sum()
-    with counter.watching():
-        loss.backward()
+    trace(loss.backward, [counter])
     return counter.macs
 
 

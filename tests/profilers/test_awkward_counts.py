@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 
 EYE, DENSE = torch.eye(64), torch.ones(64, 8)
 ENDS = torch.tensor([4, 12], dtype=torch.int32)
@@ -127,14 +128,14 @@ def test_a_transformer_with_a_mask_is_counted_on_the_meta_device(family, mask_de
     sample = {"input_ids": ones.to(mask_device), "attention_mask": ones.to(mask_device)}
     on_meta = bl.measure_compute(model.to("meta"), sample, isolate=False)
     assert (on_meta.macs, on_meta.uncounted) == (real.macs, ())
-    assert any("all ones" in note for note in on_meta.notes) == (mask_device == "meta")
+    assert ("assumed_mask" in map(code_of, on_meta.notes)) == (mask_device == "meta")
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int32])
 def test_weights_in_an_integer_buffer_get_a_note(dtype):
     layer = nn.Module()
     layer.register_buffer("qweight", torch.ones(16, 32, dtype=dtype))
-    assert "packed" in bl.measure_size(layer, isolate=False).notes[-1]
+    assert code_of(bl.measure_size(layer, isolate=False).notes[-1]) == "packed_weights"
 
 
 def test_a_matrix_that_two_adapters_share_is_trainable_once():
@@ -169,7 +170,7 @@ def test_a_lazy_layer_that_is_never_called_is_left_out():
     model = nn.Linear(8, 4)
     model.spare = nn.LazyLinear(2)
     size = bl.benchmark(model, torch.ones(8), metrics="size").size
-    assert (size.num_params, size.weight_bytes) == (36, 144) and "lazy layer" in size.notes[-1]
+    assert (size.num_params, size.weight_bytes) == (36, 144) and code_of(size.notes[-1]) == "lazy_layer"
 
 
 class Pause(nn.Module):

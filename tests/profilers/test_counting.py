@@ -13,9 +13,9 @@ from torch.nn.utils import prune
 from torch.nn.utils.rnn import pack_sequence
 
 import benchmark_lib as bl
+from benchmark_lib.ops.counting import REGISTERED_MACS
 from benchmark_lib.ops.formulas import formula_for
 from benchmark_lib.ops.free_ops import is_free
-from benchmark_lib.profilers.compute import REGISTERED_MACS
 
 aten, ones = torch.ops.aten, torch.ones
 MODES = [contextlib.nullcontext, torch.no_grad, torch.inference_mode]

@@ -6,6 +6,7 @@ from helpers import build_case, mlp, segfault, spin
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 
 FEW = {"steps": 3, "warmup": 0}
 
@@ -23,9 +24,11 @@ def test_own_figures_add_up_to_the_models(case):
 def test_a_note_says_when_hooks_changed_the_path():
     def changed(name):
         model, inputs, *_ = build_case(name)
-        return any("changed the path" in note for note in bl.profile_layers(model, inputs, **FEW).notes)
+        return {"hooks_changed_path", "ran_eagerly"} & set(map(code_of, bl.profile_layers(model, inputs, **FEW).notes))
 
-    assert [changed(name) for name in ("encoder_fastpath", "compiled", "mlp")] == [True, True, False]
+    assert changed("encoder_fastpath") == {"hooks_changed_path"}
+    assert changed("compiled") == {"ran_eagerly"}
+    assert not changed("mlp")
 
 
 class Slow(nn.Module):
@@ -62,5 +65,6 @@ def test_views(profile, tmp_path):
 
 
 def test_it_runs_in_the_worker():
-    with pytest.raises(bl.BenchmarkError, match="SIGSEGV"):
+    with pytest.raises(bl.BenchmarkError, match="SIGSEGV") as raised:
         bl.profile_layers(segfault, ())
+    assert raised.value.status == "crashed"

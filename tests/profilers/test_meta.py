@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 
 
 class Steered(nn.Linear):
@@ -51,8 +52,9 @@ def test_a_constant_that_was_overwritten_by_activations_is_not_read():
         flags[:3] = x[:3, 0]
         return x if flags.all() else x[:1]
 
-    with pytest.raises(bl.BenchmarkError, match="depends on the values"):
+    with pytest.raises(bl.BenchmarkError) as raised:
         bl.measure_compute(Steered(choose).to("meta"), (torch.empty(6, 8, device="meta"), None), isolate=False)
+    assert (raised.value.status, code_of(raised.value.reason)) == ("unsupported", "needs_values")
 
 
 @pytest.mark.parametrize("workload", [bl.Inference(), bl.Training()])

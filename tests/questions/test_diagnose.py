@@ -8,11 +8,13 @@ from helpers import dynamic_int8, mlp, segfault
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 from benchmark_lib.cli.commands import main
 from benchmark_lib.model.private.products import float8_product, integer_product
-from benchmark_lib.questions.diagnose.data import OUTSIDE
+from benchmark_lib.ops.traffic import OpCost
 from benchmark_lib.questions.diagnose.findings import Evidence, Timed, findings_from
-from benchmark_lib.questions.diagnose.traffic import Op
+from benchmark_lib.questions.diagnose.rows import OUTSIDE
+from benchmark_lib.step.trace import Site
 
 MIB = 2**20
 BRIEF = {"steps": 1, "warmup": 0, "threads": 1}
@@ -67,7 +69,7 @@ def test_a_wait_is_outside_any_op_and_the_ceilings_are_measured_once(monkeypatch
     monkeypatch.setattr("benchmark_lib.sensors.load.Load.notes", lambda *_: [])
     first, second = (bl.diagnose(lambda: time.sleep(0.02), (), isolate=False, **BRIEF) for _ in range(2))
     assert first.ceilings == second.ceilings and first.ceilings.gflops > 0 and first.ceilings.gb_per_s > 0
-    assert first.bound == "overhead" and first.findings[0].startswith("Work outside torch's ops takes 100%")
+    assert first.bound == "overhead" and code_of(first.findings[0]) == "time_outside_ops" and "100%" in first.findings[0]
     assert first.plot()._repr_png_() and first.plot("memory")._repr_png_()
 
 
@@ -79,7 +81,7 @@ def test_an_op_without_a_formula_makes_the_floor_a_bound():
 
     found = bl.diagnose(lambda x: slow(x.relu()), torch.ones(8), isolate=False, **BRIEF | {"steps": 3, "warmup": 1})
     assert (found.bound, found.lower_bounds) == ("unknown", ("floor_ms", "efficiency"))
-    assert "diagnose_test::slow" in found.findings[0] and "times its floor" not in " ".join(found.findings)
+    assert "diagnose_test::slow" in found.findings[0] and "slow_kernel" not in map(code_of, found.findings)
     assert found.plot()._repr_png_()
 
 
@@ -93,37 +95,39 @@ def test_products_in_eight_bits_have_ceilings_of_their_own(name, product, monkey
 
 
 def timed(name, time_ms, floor_ms, bound, phase="forward", **figures):
-    return Timed(Op((f"aten::{name}", "block", phase), **figures), time_ms, floor_ms, bound)
+    return Timed(OpCost(Site(f"aten::{name}", "block", phase), **figures), time_ms, floor_ms, bound)
 
 
 @pytest.mark.parametrize(
-    ("op", "evidence", "says"),
+    ("op", "evidence", "code", "names"),
     [
-        (timed("clone", 50, 30, "memory"), {}, "Copies and layout changes take 50% of the time, chiefly aten::clone"),
-        (timed("mv", 50, 40, "memory", macs=1), {}, "matrix products with little arithmetic"),
-        (timed("add", 50, 40, "memory"), {}, "which fuses them"),
-        (timed("sqrt", 50, 40, "memory", "optimizer"), {}, "fused=True"),
-        (timed("max_pool2d", 50, 5, "memory"), {}, "10 times its floor. Try the channels-last"),
-        (timed("add", 50, 10, "memory"), {"faults": 9000, "fault_ms": 38}, "Page faults take about 38%"),
-        (timed("nonzero", 1, 0, "overhead", waits=True), {"outside_ms": 49}, "waits for the device"),
-        (timed("mm", 50, 50, "compute"), {"fewer_threads": (2, 0.4)}, "Try `threads=2`"),
+        (timed("clone", 50, 30, "memory"), {}, "copies", ["50%", "aten::clone"]),
+        (timed("mv", 50, 40, "memory", macs=1), {}, "thin_products", ["aten::mv"]),
+        (timed("add", 50, 40, "memory"), {}, "unfused_ops", ["aten::add"]),
+        (timed("sqrt", 50, 40, "memory", "optimizer"), {}, "unfused_optimizer", ["fused=True"]),
+        (timed("max_pool2d", 50, 5, "memory"), {}, "slow_kernel", ["10 times", "channels-last"]),
+        (timed("add", 50, 10, "memory"), {"faults": 9000, "fault_ms": 38}, "page_faults", ["38%"]),
+        (timed("nonzero", 1, 0, "overhead", waits=True), {"outside_ms": 49}, "host_waits", ["aten::nonzero"]),
+        (timed("mm", 50, 50, "compute"), {"fewer_threads": (2, 0.4)}, "too_many_threads", ["threads=2"]),
     ],
 )
-def test_each_cause_has_its_finding(op, evidence, says):
-    assert says in findings_from(Evidence([timed("mm", 50, 35, "compute"), op], 100, **evidence))[0]
+def test_each_cause_has_its_finding(op, evidence, code, names):
+    first = findings_from(Evidence([timed("mm", 50, 35, "compute"), op], 100, **evidence))[0]
+    assert first.code == code and all(name in first for name in names)
 
 
 def test_a_diagnosis_is_saved_shown_and_given_by_the_command(tmp_path, capfd):
     saved, page = tmp_path / "diagnosis.json", tmp_path / "page.html"
     command = f"diagnose torch.nn:GELU -i 4x8 --steps 1 --threads 1 --save {saved} --html {page}"
     assert main(command.split()) == 0 and capfd.readouterr().out.strip() == repr(found := bl.load(saved))
-    assert page.read_text().count("<img") == 2 and "Dispatch takes" in found.to_markdown()
+    assert page.read_text().count("<img") == 2 and found.findings[0][:20] in found.to_markdown()
+    assert "dispatch" in map(code_of, found.findings)
     stored = bl.load(Path(__file__).parents[1] / "fixtures/diagnosis.v2.json")
     assert stored.ops["macs"].sum() == 1280 and stored.at_peak["mib"].sum() == pytest.approx(stored.peak_mib)
 
 
 def test_what_cannot_be_diagnosed_says_why():
-    with pytest.raises(ValueError, match="eager model"):
+    with pytest.raises(ValueError, match="backend"):
         bl.diagnose(mlp(), torch.ones(1, 16), backend="compile")
     with pytest.raises(bl.BenchmarkError, match="SIGSEGV"):
         bl.diagnose(segfault, ())

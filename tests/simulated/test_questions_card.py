@@ -19,10 +19,10 @@ import benchmark_lib as bl
 from benchmark_lib.devices.device import Device
 from benchmark_lib.devices.settings import changed_settings, read_settings
 from benchmark_lib.extend import Backend, Step
+from benchmark_lib.ops.traffic import take_census
 from benchmark_lib.options import Setup
 from benchmark_lib.questions.diagnose import ceilings
 from benchmark_lib.questions.diagnose.op_times import apportion, take_rounds
-from benchmark_lib.questions.diagnose.traffic import Census
 from benchmark_lib.questions.tune.compilers import Compiled
 from benchmark_lib.questions.tune.recipe import Case, Variant
 from benchmark_lib.questions.tune.search import Search
@@ -95,7 +95,7 @@ def test_convolutions_are_held_against_the_tf32_ceiling(ampere, card, monkeypatc
 def test_each_kind_of_op_follows_its_own_switch(ampere, switches, dtypes):
     model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Linear(16, 4)).to("sim")
     with changed_settings(**switches), torch.no_grad():
-        ops = Census(Step.of(model, X.to("sim"), Device.parse("sim"))).ops
+        ops = take_census(Step.of(model, X.to("sim"), Device.parse("sim"))).ops
     assert [op.dtype for op in ops if op.macs] == dtypes
 
 
@@ -129,7 +129,7 @@ def test_the_watchers_cost_is_not_taken_from_kernels_that_hid_it(card):
         card.kernel_s = 0
 
     step = Step.of(model, X.to("sim"), Device.parse("sim"), steps=1, warmup=0)
-    rounds = take_rounds(step, Census(step).ops, product=int)
+    rounds = take_rounds(step, [op.site for op in take_census(step).ops], product=int)
     shares = apportion(replace(rounds, empty_op_ms=10), dispatch_ms=0.01)
     assert shares.op_ms[2:] / shares.factor == pytest.approx([40] * 3, rel=0.1)
     assert shares.outside_ms < 0.1 * rounds.latency_ms

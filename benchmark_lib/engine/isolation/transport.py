@@ -91,7 +91,7 @@ def _registries(classes: set[type]) -> dict[tuple[str, str], dict[Any, Any]]:
     names = [
         (module_hooks.__name__, name) for name in vars(module_hooks) if re.fullmatch(r"_global_\w+_hooks\w*", name)
     ]
-    names.append(("benchmark_lib.profilers.compute", "REGISTERED_MACS"))
+    names.append(("benchmark_lib.ops.counting", "REGISTERED_MACS"))
     tables = {(module, name): dict(getattr(sys.modules[module], name)) for module, name in names}
     recordable = getattr(sys.modules.get(_RECORDABLE_OUTPUTS[0]), _RECORDABLE_OUTPUTS[1], {})
     tables[_RECORDABLE_OUTPUTS] = {key: recordable[key] for key in map(str, classes) if key in recordable}

@@ -6,8 +6,7 @@
 __all__ = ['HIDDEN_SWITCHES', 'tensor_tables', 'every_child', 'forward_hooks', 'hookless_twin', 'write_count', 'coo_parts',
            'fused_attention', 'script_class_name', 'declared_op_name', 'schema_arguments', 'cudnn_version',
            'is_in_bad_fork', 'next_node_number', 'running_node', 'profiler_is_running', 'ops_unrecorded',
-           'ops_unwatched', 'DispatchMode', 'dynamo_counts', 'dynamo_backend', 'inductor_modes', 'compile_package',
-           'load_package', 'is_flat_package', 'is_compiled']
+           'ops_unwatched', 'DispatchMode', 'dynamo_counts', 'dynamo_backend', 'inductor_modes', 'is_compiled']
 
 # %% ../../../nbs/model/private/00_names.ipynb #bcbaac1b
 import sys
@@ -101,7 +100,9 @@ def next_node_number() -> int:
 def running_node() -> tuple[int, Tensor | None] | None:
     "During a backward pass, the number of the node that is running, and its leaf if it only accumulates."
     node: Any = torch._C._current_autograd_node()
-    return node and (node._sequence_nr(), getattr(node, "variable", None))
+    if node is None:
+        return None
+    return node._sequence_nr(), getattr(node, "variable", None)
 
 
 def profiler_is_running() -> bool:
@@ -126,7 +127,7 @@ def ops_unwatched() -> AbstractContextManager[object]:
 
 
 class DispatchMode(TorchDispatchMode):
-    "A base for modes that see every op."
+    "The base of the mode that sees every op."
 
     supports_higher_order_operators = True
 
@@ -158,29 +159,6 @@ def inductor_modes() -> list[str]:
     from torch._inductor import list_mode_options
 
     return list(list_mode_options())
-
-
-def compile_package(program: Any, path: str) -> None:
-    "Have AOTInductor compile an exported program into a file."
-    torch._inductor.aoti_compile_and_package(program, package_path=path)
-
-
-def load_package(path: str, device: torch.device) -> Any:
-    "What runs such a file, given the program's own arguments, and the kind of device that it was compiled for."
-    import torch._inductor
-
-    loaded = torch._inductor.aoti_load_package(path, device_index=-1 if device.index is None else device.index)
-    return loaded, loaded.get_metadata().get("AOTI_DEVICE_KEY", device.type)
-
-
-def is_flat_package(package: Any) -> bool:
-    "Whether a loaded package takes nothing but tensors, by position."
-    from torch.utils._pytree import treespec_loads
-
-    args, kwargs = treespec_loads(spec := package.loader.get_call_spec()[0]).unflatten(
-        [0] * treespec_loads(spec).num_leaves
-    )
-    return not kwargs and all(arg == 0 for arg in args)
 
 
 def is_compiled(part: object) -> bool:

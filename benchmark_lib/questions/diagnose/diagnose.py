@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from ...data.metrics import BUSY
+from ...base.notes import code_of
 from ...devices.device import Device
 from ...devices.settings import read_settings
 from ...engine.subject import Subject
 from ...options import Options
-from .data import Ceilings
 from .diagnosing import Diagnosing
 from .result import Diagnosis
+from .rows import Ceilings
 from ..measure.measure import lists_options, measure_one
 from ...runtimes.backend import Eager
 from ...sensors.load import own_cores
@@ -38,11 +38,11 @@ def diagnose(
     subject = Subject.of(model, sample, Options().updated(**kwargs))
     if type(subject.options.setup.backend) is not Eager:
         raise ValueError("A backend or a file hides its ops. Diagnose the eager model, and `compare` it with that.")
-    place = subject.home() if device is None else Device.parse(device)
+    target = subject.home() if device is None else Device.parse(device)
     settings = read_settings() | {"threads": subject.options.setup.threads or torch.get_num_threads()}
-    key = repr((place.torch_device, settings, own_cores()))
-    found: Diagnosis = measure_one(Diagnosing(_CEILINGS.get(key)), model, sample, place.name, kwargs)
-    if not any(note.startswith(BUSY) for note in found.notes):
+    key = repr((target.torch_device, settings, own_cores()))
+    found: Diagnosis = measure_one(Diagnosing(_CEILINGS.get(key)), model, sample, target.name, kwargs)
+    if not any(code_of(note) == "busy" for note in found.notes):
         _CEILINGS[key] = found.ceilings
     return found
 

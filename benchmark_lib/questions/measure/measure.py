@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['benchmark', 'measure_one', 'measure_size', 'measure_compute', 'measure_speed', 'measure_memory', 'measure_energy',
-           'profile_layers', 'lists_options']
+           'lists_options']
 
 # %% ../../../nbs/questions/measure/00_measure.ipynb #1d9ef112
 from collections.abc import Callable, Sequence
@@ -14,7 +14,6 @@ from typing import Any, cast
 import torch
 from fastcore.meta import delegates
 
-from ...base.checks import check_count
 from ...base.progress import Progress
 from ...data.metrics import METRICS, ComputeRecord, EnergyRecord, MemoryRecord, SizeRecord, SpeedRecord
 from ...data.text import FilePath
@@ -29,8 +28,6 @@ from ...profilers.energy import Energy
 from ...profilers.memory import Memory
 from ...profilers.size import Size
 from ...profilers.speed import Speed
-from ..layers.profiling import Layers
-from ..layers.result import LayerProfile
 from .result import BenchmarkResult, result_of
 from ...runner import run_on_devices
 from ...runtimes.backend import Backend
@@ -128,23 +125,6 @@ def measure_energy(
     return cast(EnergyRecord, measure_one(Energy(), model, sample, device, kwargs))
 
 # %% ../../../nbs/questions/measure/00_measure.ipynb #a26a7b07
-def profile_layers(
-    model: Forward | FilePath,
-    sample: object,
-    *,
-    device: str | torch.device | None = None,
-    depth: int | None = None,  # fold deeper modules into their ancestors
-    **kwargs: Any,
-) -> LayerProfile:
-    "The parameters, MACs and time of each module."
-    if kwargs.get("backend", "eager") != "eager":
-        raise ValueError("A backend runs no modules to profile. `profile_layers` takes only backend='eager'.")
-    if depth is not None:
-        check_count("depth", depth, least=0)
-    profile: LayerProfile = measure_one(Layers(), model, sample, device, kwargs)
-    return profile if depth is None else profile.at_depth(depth)
-
-
 def lists_options(entry: Callable[..., object], but: Sequence[str] = ()) -> None:
     "Show `benchmark`'s options in place of an entry's `**kwargs`, for help and for completion in a notebook."
     delegates(benchmark, but=[*_NOT_OPTIONS, *but])(entry)
@@ -152,4 +132,3 @@ def lists_options(entry: Callable[..., object], but: Sequence[str] = ()) -> None
 
 for _entry in (measure_size, measure_compute, measure_speed, measure_memory, measure_energy):
     lists_options(_entry, but=["strict"])
-lists_options(profile_layers, but=["strict", "backend"])

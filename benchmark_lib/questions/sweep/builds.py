@@ -25,9 +25,9 @@ from ...engine.tasks import Task
 from ...model.inputs import Inputs, find_batch_size, map_inputs, map_tensors, resized, tensors_in
 from ...model.model_file import ModelFile
 from ...model.reach import reachable
+from ...ops.batch import batch_dim
 from ..measure.candidates import Candidate
 from ...runner import run_on_devices
-from ...step.batch import batch_dim
 from ...workloads.serving import Serving
 from ...workloads.training import Training
 from ...workloads.work import Inference

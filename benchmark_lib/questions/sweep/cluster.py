@@ -24,7 +24,7 @@ from ...engine.isolation.pickler import dumps, open_manifest
 from ...engine.isolation.watch import STALL_S
 from ...engine.outcome import Outcome
 from ...engine.tasks import Measure
-from ...profilers.compute import REGISTERED_MACS
+from ...ops.counting import REGISTERED_MACS
 from ..measure.result import result_of
 from .grid import Point
 from .plan import Plan, name_of

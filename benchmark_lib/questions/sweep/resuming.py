@@ -16,8 +16,8 @@ from ...base.notes import code_of
 from ...data.text import FilePath
 from ...engine.metrics import BUILT_IN
 from ...model.reach import reachable_tensors
+from ...ops.counting import REGISTERED_MACS
 from ...options import Options
-from ...profilers.compute import REGISTERED_MACS
 from ..measure.result import BenchmarkResult
 from .cluster import WORKERS_LOST, Workers
 from .grid import Point

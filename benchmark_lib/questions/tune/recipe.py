@@ -23,7 +23,7 @@ from ...model.inputs import Inputs, tensors_in
 from ...model.onnx_file import size_of_onnx
 from ...model.reach import named_modules
 from ...options import Setup
-from ..diagnose.data import DiagnosisData
+from ..diagnose.result import Diagnosis
 from .snippets import run_snippet
 from ...runtimes.backend import Artifact, Backend
 from ...workloads.work import Forward
@@ -37,7 +37,7 @@ class Case:
     samples: Sequence[Inputs]
     place: Device = CPU
     setup: Setup = Setup()
-    diagnosis: DiagnosisData | None = None
+    diagnosis: Diagnosis | None = None
     float_layers: tuple[str, ...] = ()  # that INT8 must leave alone
 
     def share(self, ops: str = ".*", bound: str = ".*") -> float:
