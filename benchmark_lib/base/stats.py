@@ -113,7 +113,7 @@ def _reach(found: int, count: int) -> float:
 
 
 def _distance(rising: int, falling: int, count: int) -> float:
-    "How far the difference of two shares can rise, if the first is at the top of its interval and the second at its foot."
+    "How far the difference of two shares can rise, with one at the top of its interval and the other at the foot."
     link = math.sqrt(rising * falling / max((count - rising) * (count - falling), 1))  # no example is both
     up = _reach(rising, count)
     down = _reach(count - falling, count)

@@ -26,7 +26,7 @@ from .text import to_json
 
 # %% ../../nbs/data/07_format.ipynb #49b158e4
 FORMAT = "benchmark_lib"
-VERSION = 2
+VERSION = 3
 
 
 def check_header(data: object, expected_format: str, source: str) -> None:
