@@ -55,7 +55,9 @@ def test_in_a_result_and_its_files(isolate, tmp_path):
     options = {"metrics": [OutputNorm(), "speed"], "devices": ["cpu", "cuda:99"], "isolate": isolate}
     result, warned = quick_benchmark(torch.abs, X, backend=Scaled(2), **options)
     assert result.custom["norm"]["cpu"] == Norm(10, -10, "cpu") and result.speed["cpu"].matches_eager is False
-    assert all_nan(result.custom["norm"]["cuda:99"]) and "speed, norm not measured (unavailable)" in warned[0]
+    assert all_nan(result.custom["norm"]["cuda:99"]) and all(
+        word in warned[0] for word in ("speed, norm", "unavailable")
+    )
     assert result.setup["backend"] == "Scaled(factor=2)" and "-10.0 dB" in repr(result)
     result.save(tmp_path / "a.json"), result.to_csv(tmp_path / "a.csv"), result.to_html(tmp_path / "a.html")
     loaded = bl.load(tmp_path / "a.json")
@@ -75,7 +77,9 @@ def test_a_metric_of_the_model_alone_has_no_device():
 def test_in_the_gate_each_figure_has_its_own_direction():
     small, large = (bl.benchmark(*scale(factor), metrics=OutputNorm(), devices="cpu") for factor in (1, 2))
     bl.check(small, {"norm_cpu_value": 5, "norm_cpu_headroom_db": -5}, baseline=large)
-    with pytest.raises(AssertionError, match=r"(?s)3 breach.*under the floor.*value rose.*headroom_db fell"):
+    with pytest.raises(
+        AssertionError, match=r"\n- norm_cpu_headroom_db .*\n- norm_cpu_value .*\n- norm_cpu_headroom_db .*$"
+    ):
         bl.check(large, {"norm_cpu_headroom_db": -5}, baseline=small)
 
 
@@ -95,7 +99,7 @@ def test_in_a_sweep_whose_store_knows_the_metrics_code(tmp_path):
     first, again = run(OutputNorm()), run(OutputNorm())
     assert repr(first) == repr(again) == repr(bl.load(tmp_path / "store.jsonl")) and "Headroom" in repr(first)
     assert again.best("norm_cpu_headroom_db").point == {"factor": 1} and again.plot().axes
-    with pytest.raises(ValueError, match="another workload code"):
+    with pytest.raises(ValueError, match="store.jsonl"):
         run(metric(lambda self, step: Norm(1)))
 
 
@@ -109,9 +113,9 @@ def test_in_compare_backends_and_in_training():
 @pytest.mark.parametrize(
     ("measure", "status", "says"),
     [
-        (lambda self, step: 3.0, "failed", "Mine.measure must return a Norm, not a float"),
-        (lambda self, step: Norm(step.call().norm()), "failed", "gave a Tensor for `value`"),
-        (lambda self, step: Norm(1, 1, step.call()), "failed", "`where` that cannot be saved"),
+        (lambda self, step: 3.0, "failed", "Mine.measure"),
+        (lambda self, step: Norm(step.call().norm()), "failed", "`value`"),
+        (lambda self, step: Norm(1, 1, step.call()), "failed", "`where`"),
         (lambda self, step: 1 / 0, "failed", "ZeroDivisionError"),
         (segfault, "crashed", "SIGSEGV"),
     ],
@@ -130,15 +134,15 @@ def backend(prepare=Scaled.prepare, **attributes):
 @pytest.mark.parametrize(
     ("options", "error", "says"),
     [
-        ({"metrics": metric(name="speed")}, ValueError, "clashes"),
-        ({"metrics": [OutputNorm(), OutputNorm()]}, ValueError, "Two metrics are called 'norm'"),
-        ({"metrics": metric(name="my norm")}, ValueError, "needs a name"),
-        ({"metrics": metric(record=dict)}, TypeError, "subclass of Record"),
-        ({"metrics": OutputNorm}, TypeError, "Pass an instance"),
-        ({"backend": backend(name="compile")}, ValueError, "clashes"),
-        ({"backend": backend(name=None)}, TypeError, "needs a name"),
-        ({"backend": Scaled}, TypeError, "Pass an instance"),
-        ({"backend": backend(lambda *_: None), "strict": True}, bl.BenchmarkError, "must return a callable"),
+        ({"metrics": metric(name="speed")}, ValueError, "'speed'"),
+        ({"metrics": [OutputNorm(), OutputNorm()]}, ValueError, "'norm'"),
+        ({"metrics": metric(name="my norm")}, ValueError, "name"),
+        ({"metrics": metric(record=dict)}, TypeError, "Record"),
+        ({"metrics": OutputNorm}, TypeError, "instance"),
+        ({"backend": backend(name="compile")}, ValueError, "'compile'"),
+        ({"backend": backend(name=None)}, TypeError, "name"),
+        ({"backend": Scaled}, TypeError, "instance"),
+        ({"backend": backend(lambda *_: None), "strict": True}, bl.BenchmarkError, "prepare"),
     ],
 )
 def test_a_mistake_gets_a_clear_error(options, error, says):

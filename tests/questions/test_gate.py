@@ -33,6 +33,14 @@ def outcome(*arguments, **options):
     return "pass"
 
 
+def breaches(*arguments, **options):
+    """The line for each finding of a check that is sure to fail."""
+    with pytest.raises(AssertionError) as raised:
+        bl.check(*arguments, **options)
+    assert not isinstance(raised.value, bl.InconclusiveError)
+    return [line for line in str(raised.value).splitlines() if line.startswith("- ")]
+
+
 def test_a_baseline_from_other_hardware_or_inputs_is_no_evidence(baseline):
     moved = replace(baseline, environment=baseline.environment | {"cpu": "Z80"})
     assert outcome(moved, baseline=baseline) == "inconclusive"
@@ -63,15 +71,18 @@ def test_every_breach_is_listed(baseline):
     limits = {"speed_cpu_p99_ms": 11, "speed_cpu_samples_per_s": 101, "compute_macs": 10**6, "speed_cuda_p50_ms": 10**6}
     with pytest.raises(AssertionError) as raised:
         bl.check(baseline, limits)
-    heading, ceiling, floor, missing = str(raised.value).splitlines()
-    assert "3 breach" in heading and "12, over the limit of 11" in ceiling and "under the floor of 101" in floor
-    assert "CPU-only" in missing
+    assert str(raised.value).splitlines() == [
+        f"{baseline.name} has 3 breach(es):",
+        "- speed_cpu_p99_ms is 12, over the limit of 11.",
+        "- speed_cpu_samples_per_s is 100, under the floor of 101.",
+        f"- speed_cuda_p50_ms has no exact figure (unsupported). {baseline.speed['cuda'].reason}",
+    ]
 
 
 def test_a_lower_bound_never_passes(baseline):
     bounded = replace(baseline, compute=replace(baseline.compute, uncounted=("my::op",)))
     for arguments in ({"limits": {"compute_macs": 10**9}}, {"baseline": baseline}):
-        with pytest.raises(AssertionError, match="compute_macs has no exact figure"):
+        with pytest.raises(bl.InconclusiveError, match="compute_macs"):
             bl.check(bounded, **arguments)
 
 
@@ -82,32 +93,31 @@ def test_counts_are_exact_and_timings_allow_for_noise(baseline):
     slower = with_speed(baseline, p50_ms=15.0, p50_high_ms=15.2)
     bl.check(slower, baseline=baseline, tolerance=0.6)
     heavier = replace(slower, size=replace(slower.size, weight_bytes=slower.size.weight_bytes + 1))
-    with pytest.raises(AssertionError, match=r"(?s)2 breach.*size_weight_bytes rose.*\+50.0%"):
-        bl.check(heavier, baseline=baseline)
+    size, speed = breaches(heavier, baseline=baseline)
+    assert "size_weight_bytes" in size and "speed_cpu_p50_ms" in speed and "+50.0%" in speed
 
 
 def test_a_device_that_has_gone_is_a_breach(baseline):
-    for speed, says in [({"cpu": SpeedRecord(status="crashed")}, "crashed"), ({"cuda": SpeedRecord()}, "not measured")]:
-        with pytest.raises(AssertionError, match=says):
-            bl.check(replace(baseline, speed=speed), baseline=baseline)
+    assert "crashed" in breaches(replace(baseline, speed={"cpu": SpeedRecord(status="crashed")}), baseline=baseline)[0]
+    assert "speed_cpu" in breaches(replace(baseline, speed={"cuda": SpeedRecord()}), baseline=baseline)[0]
 
 
 def test_it_says_when_the_conditions_differ(baseline):
     moved = replace(baseline, environment=baseline.environment | {"torch": "9.0", "host": "another"})
-    with pytest.warns(bl.BenchmarkWarning, match="torch was .* and is '9.0'.$"):
+    with pytest.warns(bl.BenchmarkWarning, match=r": torch [^;]*'9\.0'\.$"):
         bl.check(moved, baseline=baseline)
-    with pytest.raises(AssertionError, match="other conditions"):
+    with pytest.raises(AssertionError, match=r"torch .*'9\.0'"):
         bl.check(with_speed(moved, p50_ms=99.0), baseline=baseline)
 
 
 @pytest.mark.parametrize(
     ("arguments", "error", "says"),
     [
-        ({"limits": {"speed_cpu_p99": 1}}, ValueError, "Did you mean 'speed_cpu_p99_ms'"),
-        ({"limits": {"speed_cpu_p99_ms": "1"}}, TypeError, "must be a number"),
-        ({}, ValueError, "nothing to check"),
-        ({"baseline": PATH.with_name("sweep.v1.json")}, TypeError, "one result"),
-        ({"baseline": bl.BenchmarkResult(name="empty")}, ValueError, "no figure"),
+        ({"limits": {"speed_cpu_p99": 1}}, ValueError, r"'speed_cpu_p99_ms'.*\?"),
+        ({"limits": {"speed_cpu_p99_ms": "1"}}, TypeError, "'speed_cpu_p99_ms'"),
+        ({}, ValueError, "`limits`"),
+        ({"baseline": PATH.with_name("sweep.v1.json")}, TypeError, "Sweep"),
+        ({"baseline": bl.BenchmarkResult(name="empty")}, ValueError, "baseline"),
     ],
 )
 def test_mistakes_are_not_breaches(baseline, arguments, error, says):
@@ -116,12 +126,12 @@ def test_mistakes_are_not_breaches(baseline, arguments, error, says):
 
 
 def test_a_noisy_run_does_not_pass_more_easily(baseline):
-    with pytest.raises(AssertionError, match="30% is allowed"):
-        bl.check(with_speed(baseline, p50_ms=15.0, p50_high_ms=90.0), baseline=baseline)
+    noisy = [with_speed(baseline, p50_ms=ms, p50_high_ms=90.0) for ms in (12.9, 13.1)]
+    assert [outcome(result, baseline=baseline) for result in noisy] == ["pass", "breach"]
 
 
 def test_a_metric_that_goes_unchecked_is_named(baseline):
-    with pytest.warns(bl.BenchmarkWarning, match="has speed and this result does not"):
+    with pytest.warns(bl.BenchmarkWarning, match=r"\bspeed\b"):
         bl.check(replace(baseline, speed={}), baseline=baseline)
 
 
@@ -134,49 +144,47 @@ def test_the_machines_own_speed_is_taken_out_of_unsteady_timings(baseline):
     bl.check(run(18, 0.18), baseline=run(10, 0.1))
     bl.check(run(10, 0.05, spread=0), baseline=run(10, 0.1, spread=0))
     for slower in (run(10, 0.06), run(18, 0.18, spread=0), run(18, 0.18, threads=99), run(18, float("nan"))):
-        with pytest.raises(AssertionError, match="speed_cpu_p50_ms (rose|only went from 10 to 10)"):
-            bl.check(slower, baseline=run(10, 0.1))
+        assert "speed_cpu_p50_ms" in breaches(slower, baseline=run(10, 0.1))[0]
 
 
 def test_a_percentile_needs_enough_calls_to_pass_a_limit(baseline):
     bl.check(with_speed(baseline, calls=299, p90_ms=11.0), {"speed_cpu_p99_ms": 20})
     bl.check(with_speed(baseline, calls=100, p90_ms=11.0), {"speed_cpu_p90_ms": 20})
-    with pytest.raises(AssertionError, match="p99_ms cannot be held to a limit. It rests on 100 calls"):
+    with pytest.raises(bl.InconclusiveError, match="speed_cpu_p99_ms.*steps=299"):
         bl.check(with_speed(baseline, calls=100), {"speed_cpu_p99_ms": 20})
 
 
 def test_a_far_worse_tail_is_a_breach_or_with_few_calls_inconclusive(baseline):
-    with pytest.raises(AssertionError, match="p99_ms rose from 12 to 120"):
-        bl.check(with_speed(baseline, p99_ms=120.0, calls=2000), baseline=with_speed(baseline, calls=2000))
-    with pytest.warns(bl.BenchmarkWarning, match="p99_ms rose.*may be chance"):
+    (tail,) = breaches(with_speed(baseline, p99_ms=120.0, calls=2000), baseline=with_speed(baseline, calls=2000))
+    assert "speed_cpu_p99_ms" in tail and "+900.0%" in tail
+    with pytest.warns(bl.BenchmarkWarning, match="speed_cpu_p99_ms"):
         bl.check(with_speed(baseline, p99_ms=48.0, calls=20), baseline=baseline)
-    with pytest.raises(bl.InconclusiveError, match="p99_ms rose.*may be chance"):
+    with pytest.raises(bl.InconclusiveError, match="speed_cpu_p99_ms"):
         bl.check(with_speed(baseline, p99_ms=120.0, calls=20), baseline=baseline)
 
 
 def test_lower_bounds_that_leave_out_the_same_are_compared(baseline):
     old, new = (replace(baseline, compute=replace(baseline.compute, macs=n, uncounted=("my::op",))) for n in (64, 640))
-    with pytest.warns(bl.BenchmarkWarning, match="no exact figure for compute_macs"), pytest.raises(AssertionError):
-        bl.check(new, baseline=old)
+    with pytest.warns(bl.BenchmarkWarning, match="compute_macs"):
+        assert "compute_macs" in breaches(new, baseline=old)[0]
 
 
 def test_a_baseline_of_zero(baseline):
-    with pytest.raises(AssertionError, match=r"p50_ms rose from 0 to 10\. To judge"):
-        bl.check(baseline, baseline=with_speed(baseline, p50_ms=0.0, p50_high_ms=0.0))
+    (rise,) = breaches(baseline, baseline=with_speed(baseline, p50_ms=0.0, p50_high_ms=0.0))
+    assert "speed_cpu_p50_ms" in rise and "%" not in rise
 
 
 def test_a_machine_that_was_far_slower_excuses_nothing_in_silence(baseline):
     old, new = (
         with_speed(baseline, p50_ms=ms, yardstick_ms=stick, samples_ms=(1, 2, 3, 4)) for ms, stick in ((10, 1), (20, 9))
     )
-    with pytest.raises(bl.InconclusiveError, match="cannot be judged: the machine itself was 9.0x slower"):
+    with pytest.raises(bl.InconclusiveError, match=r"speed_cpu_p50_ms.*9\.0x"):
         bl.check(new, baseline=old)
 
 
 def test_wrong_outputs_neither_pass_nor_win(baseline):
     wrong = with_speed(baseline, matches_eager=False, samples_per_s=999.0)
-    with pytest.raises(AssertionError, match="does not match eager"):
-        bl.check(wrong, {"speed_cpu_p50_ms": 20})
+    assert [outcome(result, {"speed_cpu_p50_ms": 20}) for result in (baseline, wrong)] == ["pass", "breach"]
     assert bl.Sweep(results=[wrong, baseline]).best() is baseline
 
 
@@ -200,15 +208,16 @@ def test_a_comparison_is_judged_by_its_verdict_its_outputs_and_its_exact_figures
 
     check()
     check((1.2, 1.4), "faster", size=replace(base.size, num_params=1))
-    with pytest.warns(bl.BenchmarkWarning, match="inconclusive"):
+    with pytest.warns(bl.BenchmarkWarning, match="head"):
         check((0.95, 1.0), "inconclusive")
     for ends in [(0.02, 1.0), (0.9, 1.0), (float("nan"),) * 2]:
         with pytest.raises(bl.InconclusiveError):
             check(ends, "inconclusive")
     for changes, says in [
-        ({"ends": (0.7, 0.9), "verdict": "slower"}, r"slower on cpu: its latency changed by \+25.0%"),
-        ({"agrees": False}, "outputs disagree"),
-        ({"size": replace(base.size, num_params=341)}, "size_num_params rose from 340 to 341"),
+        ({"ends": (0.7, 0.9), "verdict": "slower"}, r"cpu.*\+25.0%"),
+        ({"agrees": False}, r"0\.5"),
+        ({"size": replace(base.size, num_params=341)}, "size_num_params.*340.*341"),
     ]:
-        with pytest.raises(AssertionError, match=says):
+        with pytest.raises(AssertionError, match=says) as raised:
             check(**changes)
+        assert not isinstance(raised.value, bl.InconclusiveError)

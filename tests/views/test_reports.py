@@ -76,7 +76,7 @@ def test_csv_holds_no_formula(found, tmp_path):
 
 
 def test_the_github_feed_has_no_missing_figure_and_no_rate(found, tmp_path):
-    with pytest.warns(bl.BenchmarkWarning, match="leaves out speed_cuda"):
+    with pytest.warns(bl.BenchmarkWarning, match="speed_cuda"):
         found.to_github_benchmark(tmp_path / "feed.json")
     entries = json.loads((tmp_path / "feed.json").read_text(), parse_constant=pytest.fail)
     assert any(entry["name"].endswith("speed_cpu_p50_ms") and entry["unit"] == "ms" for entry in entries)

@@ -11,6 +11,7 @@ from helpers import QUICK, mlp, quick_benchmark
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 from benchmark_lib.extend import Backend
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -25,17 +26,25 @@ def widest(text):
     return max(map(len, text.splitlines()))
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.v?.json")), ids=lambda path: path.stem)
+SAVED = [path for path in sorted(FIXTURES.rglob("*.v?.json")) if '"kind"' in path.read_text()]
+
+
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: str(path.relative_to(FIXTURES)))
 def test_every_kind_of_result_fits(path):
     assert widest(replace(bl.load(path)._report(), code="").to_text()) <= 80
 
 
 def test_a_sound_result_lists_no_note():
     result, _ = quick_benchmark(mlp(), torch.ones(1, 16), metrics=["size", "compute", "speed", "energy"])
-    report, passing = result._report(), ("Timings are noisy", "The machine was busy")
-    assert [remark.text for remark in report.listed() if not remark.text.startswith(passing)] == []
-    assert re.search(r"Latency p99 .* \(rough\)", repr(result)) and "needs 299 timed calls" in report.footer()
-    assert "CO2 is for" in report.footer() and not re.search("RAPL|malloc", repr(result))
+    report = result._report()
+    assert {code_of(remark.text) for remark in report.listed()} <= {"noisy", "busy"}
+    assert re.search(r"Latency p99 .* \(rough\)", repr(result)) and "299" in report.footer()
+    assert all(note in report.footer() for note in result.energy["cpu"].notes)
+    assert "CO2" in report.footer() and not re.search("RAPL|malloc", repr(result))
+
+
+def test_the_whole_screen_of_a_troubled_result():
+    assert repr(bl.load(FIXTURES / "notes/result.v2.json")) + "\n" == (FIXTURES / "notes/result.txt").read_text("utf-8")
 
 
 def test_ten_candidates_with_long_names_keep_every_name_and_figure():
