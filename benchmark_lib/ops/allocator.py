@@ -73,14 +73,14 @@ def usages_of(step: Step, calls: int, collect_garbage: bool = False) -> list[Usa
         if collect_garbage:
             gc.collect()
 
-    return [usage_of(call, step.work.place) for _ in range(calls + 1)][1:]
+    return [usage_of(call, step.work.device) for _ in range(calls + 1)][1:]
 
 # %% ../../nbs/ops/15_allocator.ipynb #2d517bac
 def blind_spot(step: Step) -> str:
     "Why the allocator would not show what a call allocates, if it would not."
     if step.prepared and step.prepared.hidden_memory:
         return step.prepared.hidden_memory
-    device = step.work.place
+    device = step.work.device
     if not device.is_accelerator:
         return ""
     probe = torch.empty(1, device=step.device)

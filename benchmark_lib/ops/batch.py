@@ -30,11 +30,10 @@ from benchmark_lib.model.inputs import (
     resized,
     tensors_in,
 )
-from ..model.model_file import ModelFile
 from ..model.outputs import elements_of, outputs_of
 from ..model.reach import root_modules
 from .formulas import formula_for
-from ..step.step import LONG_CALL_S, Step
+from ..step.step import Step
 from ..step.trace import Observer, Op, compiler_off, trace
 from ..workloads.work import Work, seed_generators, set_training
 
@@ -85,7 +84,7 @@ def _arrays(output: object) -> Answer:
 
 def _output(step: Step, sample: Inputs) -> Any:
     step.feed.reset()
-    seed_generators(step.work.place)
+    seed_generators(step.work.device)
     return step.call(map_inputs(Tensor.clone, sample))
 
 
@@ -136,7 +135,7 @@ _MOST_SHARED_IF_ROUNDED = 0.2
 
 
 def _may_round(step: Step) -> bool:
-    if step.work.precision or isinstance(step.model, ModelFile) or is_quantized(step.model):
+    if step.work.precision or step.is_opaque or is_quantized(step.model):
         return True
     weights = [weight for module in root_modules(step.model) for weight in module.parameters()]
     return any(weight.element_size() < 4 or hasattr(weight, "__tensor_flatten__") for weight in weights)
@@ -175,7 +174,7 @@ def _separates(step: Step, sample: Inputs, dim: int) -> bool:
 def _is_batch(step: Step, dim: int) -> bool:
     "Try it on two examples if the sample has only one, or if a call is long."
     size = find_batch_size(step.sample, dim)
-    is_long = step.memo.first_call_s >= LONG_CALL_S and not isinstance(step.model, ModelFile)
+    is_long = step.is_long and not step.is_opaque
     if size == 1:
         sizes = [2]
     elif is_long:
@@ -193,8 +192,8 @@ def _is_batch(step: Step, dim: int) -> bool:
 # %% ../../nbs/ops/11_batch.ipynb #617376f3
 @contextmanager
 def _asking(step: Step) -> Iterator[Step]:
-    if not isinstance(step.model, ModelFile):
-        step = replace(step, work=Work(step.model, step.work.place, step.work.precision), prepared=None)
+    if not step.is_opaque:
+        step = replace(step, work=Work(step.model, step.work.device, step.work.precision), prepared=None)
     try:
         with step.work.active(), compiler_off():
             yield step
@@ -224,10 +223,8 @@ def batch_dim(
     is_resized: bool = False,  # whether the model will be given other batch sizes
 ) -> int | None:
     "The dimension that holds the batch, or None if the model does not show one."
-    if is_resized not in step.memo.batch_dims:
-        largest = max(step.each(), key=lambda one: find_batch_size(one.sample))
-        step.memo.batch_dims[is_resized] = _find_dim(largest, is_resized)
-    return step.memo.batch_dims[is_resized]
+    largest = max(step.each(), key=lambda one: find_batch_size(one.sample))
+    return step.once((batch_dim, is_resized), lambda: _find_dim(largest, is_resized))
 
 # %% ../../nbs/ops/11_batch.ipynb #7fdaf8ee
 def _without_last(sample: Inputs, count: int) -> Inputs:

@@ -202,7 +202,7 @@ def count_macs(
     step = step.eager()
     step.feed.reset()
     sample = step.sample
-    draw = Draw(draw_index, step.work.place)
+    draw = Draw(draw_index, step.work.device)
     interceptors: list[Interceptor] = [draw]
     if step.device.type == "meta":
         counter.meta_values = MetaValues()

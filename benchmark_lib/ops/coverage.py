@@ -7,8 +7,8 @@ __all__ = ['Coverage', 'needs_fused_path', 'Witness', 'remember_coverage', 'cove
 
 # %% ../../nbs/ops/07_coverage.ipynb #66e14de4
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..model.inputs import Inputs, tensors_in
@@ -43,7 +43,7 @@ class Witness(Observer):
     "Watches one call of `step` on `sample`."
 
     def __init__(self, step: Step, sample: Inputs) -> None:
-        self.device = step.work.place
+        self.device = step.work.device
         self.is_eager = step.work.forward is None
         self.crossings = Crossings(step.work.held(), (sample.args, sample.kwargs))
         self.origins = Origins(reachable_tensors((step.work.held(), sample.args, sample.kwargs)))
@@ -84,27 +84,35 @@ class Witness(Observer):
         )
 
 # %% ../../nbs/ops/07_coverage.ipynb #12321f0f
-def _key(step: Step) -> tuple[int, bool]:
-    return step.feed.index, step.work.forward is None
+def _key(step: Step) -> Hashable:
+    return coverage_of, step.feed.index, step.work.forward is None
 
 
 def remember_coverage(step: Step, coverage: Coverage) -> None:
     "Keep what a call that was made for another purpose has shown."
-    step.memo.coverage[_key(step)] = coverage
+    step.memo.coverage[step.feed.index, step.work.forward is None] = coverage
+    step.once(_key(step), lambda: coverage)
+
+
+def _witnessed(step: Step) -> Coverage:
+    if step.device.type == "meta":
+        return Coverage()
+    try:
+        call = fresh_call(step)
+        witness = Witness(step, step.sample)
+        coverage = witness.coverage(trace(call, witness.observers(), functions=not needs_fused_path(step.sample)))
+        remember_coverage(step, coverage)
+        return coverage
+    except (RuntimeError, AssertionError):  # a model that cannot be traced has failed to be counted already
+        return Coverage()
 
 
 def coverage_of(step: Step) -> Coverage:
     "What a call on the step's first sample does outside torch's ops."
-    if _key(step) not in step.memo.coverage and step.device.type != "meta":
-        with suppress(RuntimeError, AssertionError):  # a model that cannot be watched has failed to be counted already
-            call = fresh_call(step)
-            witness = Witness(step, step.sample)
-            output = trace(call, witness.observers(), functions=not needs_fused_path(step.sample))
-            remember_coverage(step, witness.coverage(output))
-    coverage: Coverage = step.memo.coverage.get(_key(step), Coverage())
-    return coverage
+    return step.once(_key(step), lambda: _witnessed(step))
 
 
 def saw_hidden_parameters(step: Step) -> bool:
     "Whether any eager call so far has used parameters that could not be found. It makes no call."
-    return any(found.uses_hidden_parameters for (_, is_eager), found in step.memo.coverage.items() if is_eager)
+    known = [step.known(_key(one)) for one in step.eager().each()]
+    return any(coverage.uses_hidden_parameters for coverage in known if coverage)

@@ -144,10 +144,10 @@ def predict_memory(step: Step) -> MemoryRecord:
             "Memory on the meta device is predicted for eager mode without autocast. Convert the model's dtype instead."
         )
         raise UnsupportedDeviceError(Note(reason, "not_predictable"))
-    first = Draw(0, step.work.place)
+    first = Draw(0, step.work.device)
     peaks = [_predict_draw(step, first)]
     if first.tosses_coins:
-        peaks += [_predict_draw(step, Draw(index, step.work.place)) for index in range(1, DRAWS)]
+        peaks += [_predict_draw(step, Draw(index, step.work.device)) for index in range(1, DRAWS)]
     elif step.work.trains:
-        peaks = [_predict_draw(step, Draw(1, step.work.place))]
+        peaks = [_predict_draw(step, Draw(1, step.work.device))]
     return max(peaks, key=lambda record: record.peak_mib)

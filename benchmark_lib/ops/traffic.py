@@ -97,7 +97,7 @@ class Census(Observer):
         self.ops: list[OpCost] = []
         self.counter = MacCounter()
         self._macs_before = 0
-        self._kinds_in_tf32 = tf32_kinds(step.work.place)
+        self._kinds_in_tf32 = tf32_kinds(step.work.device)
         self._held = set(storages_of(reachable_tensors(step.work.held())))
 
     def after_op(self, op: Op) -> None:

@@ -14,13 +14,12 @@ from fractions import Fraction
 from ..base.notes import Note, code_of
 from ..base.units import format_count
 from ..data.metrics import ComputeRecord
-from ..model.model_file import ModelFile
 from ..ops.chance import DRAWS
 from ..ops.counting import Counted, MacCounter, count_macs
 from ..ops.formulas import formula_for
 from ..ops.free_ops import is_free
 from ..ops.timing import OpStopwatch, time_call
-from ..step.step import LONG_CALL_S, Metric, Step, is_uneven_survey, survey, survey_notes
+from ..step.step import Metric, Step, is_uneven_survey, survey, survey_notes
 
 # %% ../../nbs/profilers/01_compute.ipynb #283489de
 def _mean_count(records: list[ComputeRecord], weights: list[Fraction]) -> ComputeRecord:
@@ -51,7 +50,7 @@ def _over_draws(step: Step, first: Counted) -> ComputeRecord:
         return count_macs(step, MacCounter(), index)[0].record
 
     records = [first.record]
-    if first.draw.is_random and step.memo.first_call_s < LONG_CALL_S:
+    if first.draw.is_random and not step.is_long:
         records.append(draw(1))
     if not first.draw.tosses_coins and records[-1].macs == first.record.macs:
         return first.record
@@ -93,11 +92,11 @@ def _time_hint(stopwatch: OpStopwatch) -> Note | None:
 
 
 def _count_with_hint(step: Step) -> tuple[Counted, Note | None]:
-    stopwatch = OpStopwatch(step.work.place, time.thread_time)
+    stopwatch = OpStopwatch(step.work.device, time.thread_time)
     counted = count_macs(step, MacCounter(), observers=[stopwatch])[0]
     hint = _time_hint(stopwatch)
-    if hint and step.memo.first_call_s < LONG_CALL_S:
-        stopwatch = OpStopwatch(step.work.place, time.thread_time)
+    if hint and not step.is_long:
+        stopwatch = OpStopwatch(step.work.device, time.thread_time)
         time_call(step, stopwatch)
         hint = _time_hint(stopwatch)
     return counted, hint
@@ -112,13 +111,13 @@ class Compute(Metric):
     needs = "eager"
 
     def measure(self, step: Step) -> ComputeRecord:
-        if isinstance(step.model, ModelFile):
+        if step.is_opaque:
             return ComputeRecord(reason=Note("MACs are counted from torch's ops, and this file runs none.", "no_ops"))
         records: list[ComputeRecord] = []
         shapes = []
         hint = None
         for one in survey(step.eager()):
-            if not records and step.work.place.kind == "cpu":  # an accelerator works during the gaps
+            if not records and step.work.device.kind == "cpu":  # an accelerator works during the gaps
                 first, hint = _count_with_hint(one)
             else:
                 first = count_macs(one, MacCounter())[0]

@@ -27,10 +27,12 @@ from ..model.storages import stored_bytes
 from ..model.weights import weights_of
 from ..ops.allocator import Usage, blind_spot, usage_of, usages_of
 from ..ops.coverage import coverage_of
+from ..ops.driving import full_batches
 from ..ops.prediction import predict_memory
 from .size import model_as_run, size_outside_torch, unregistered_parameters
 from ..sensors.graphs import watching_replays
 from ..sensors.host_memory import live_bytes, peak_python_bytes, peak_resident_bytes
+from ..step.closed_loop import count_as_warm_up
 from benchmark_lib.step.step import (
     LONG_CALL_S,
     Metric,
@@ -39,9 +41,7 @@ from benchmark_lib.step.step import (
     resident_tensors,
     survey,
     survey_notes,
-    with_workload,
 )
-from ..step.under_load import full_batches
 
 # %% ../../nbs/profilers/03_memory.ipynb #92fa1f79
 _LONGER_LOOK_S = 1.0
@@ -131,15 +131,15 @@ def _single_look(step: Step, is_blind: bool) -> _Look | None:
         step.feed.reset()
 
     if not is_blind:
-        usage_of(bool, step.work.place)  # the profiler's own start must not pass for growth
+        usage_of(bool, step.work.device)  # the profiler's own start must not pass for growth
     before_bytes = live_bytes()
     if is_blind:
         call()
     else:
-        look.usages = [usage_of(call, step.work.place)]
+        look.usages = [usage_of(call, step.work.device)]
     if samples_s[0] < LONG_CALL_S:
         return None
-    step.memo.later_call_s = samples_s[0]
+    count_as_warm_up(step, samples_s[0])
     keeps = any(usage.kept_bytes for usage in look.usages) or live_bytes() - before_bytes > _NOISE_OF_ONE_CALL_BYTES
     return None if keeps else look
 
@@ -177,7 +177,7 @@ def _left_out(step: Step, look: _Look, peak_bytes: float) -> str:
     hidden_bytes = coverage_of(step).hidden_bytes
     if coverage_of(step).uses_hidden_parameters or hidden_bytes > _LEAST_PYTHON_BYTES:
         return f"at least {format_bytes(hidden_bytes)} of tensors that the model keeps where they cannot be found"
-    if not step.work.place.is_accelerator:
+    if not step.work.device.is_accelerator:
         if look.python_bytes > max(_LEAST_PYTHON_BYTES, _LEAST_PYTHON_SHARE * peak_bytes):
             return f"the {format_bytes(look.python_bytes)} that a call holds in NumPy or Python"
         if coverage_of(step).uses_other_threads:
@@ -228,8 +228,8 @@ def _memory_of(step: Step) -> MemoryRecord:
     step.timer()  # which lets go of the sample's backup
     hidden = blind_spot(step)
     weights_bytes, resident_bytes = _held_bytes(step)
-    with watching_replays(step.work.place) as replayed:
-        look = _single_look(step, bool(hidden)) if step.memo.first_call_s >= LONG_CALL_S else None
+    with watching_replays(step.work.device) as replayed:
+        look = _single_look(step, bool(hidden)) if step.is_long else None
         if look is None:
             look = _full_look(step, bool(hidden))
     if replayed and not hidden:
@@ -240,7 +240,7 @@ def _memory_of(step: Step) -> MemoryRecord:
         process_mib=look.process_bytes / MIB,
         process_growth_mib=look.process_growth_bytes / MIB,
         reason=hidden,
-        notes=tuple(_leak_notes(growth_bytes, look.process_growth_bytes, not step.work.place.is_accelerator)),
+        notes=tuple(_leak_notes(growth_bytes, look.process_growth_bytes, not step.work.device.is_accelerator)),
     )
     if not hidden:
         record = _with_peak(record, step, look, resident_bytes)
@@ -274,13 +274,13 @@ class Memory(Metric):
     def measure(self, step: Step) -> MemoryRecord:
         if step.device.type == "meta":
             largest = max(step.each(), key=lambda one: input_elements(one.sample))
-            return with_workload(largest, predict_memory(largest))
-        batches = full_batches(step).feeds
+            return largest.work.itemised(predict_memory(largest))
+        batches = full_batches(step)
         worst, search = _worst_sample(replace(step, feeds=step.feeds + batches))
         notes = search.notes
-        if batches or getattr(step.options.setup.workload, "replicas", 1) > 1:
+        if batches or step.options.setup.workload.replicas > 1:
             notes += (Note("The memory is that of one replica, in its largest call.", "one_replica"),)
-        record = with_workload(worst, _memory_of(worst))
+        record = worst.work.itemised(_memory_of(worst))
         growth_mib = step.prepared.process_peak_growth_bytes / MIB if step.prepared else nan
         return replace(
             record,

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['disk_bytes', 'count_zeros', 'unregistered_parameters', 'unregistered_matrices', 'profile_size', 'model_as_run',
-           'size_outside_torch', 'without_hidden_parameters', 'Size']
+           'size_outside_torch', 'parameters_at_start', 'without_hidden_parameters', 'Size']
 
 # %% ../../nbs/profilers/00_size.ipynb #bfca1e91
 import io
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from math import isnan, nan
 from pathlib import Path
@@ -19,15 +19,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..base.errors import BenchmarkError
 from ..base.notes import Note, code_of
 from ..data.metrics import SizeRecord, largest_first
 from ..model.inputs import describe_tensor, tensors_in
-from ..model.model_file import FILE_BYTES, ModelFile, size_of_file
+from ..model.model_file import FILE_BYTES
 from ..model.private.torchscript import is_script
-from ..model.reach import name_of_model, named_modules, reachable, reachable_tensors, root_modules
+from benchmark_lib.model.reach import (
+    count_parameter_tensors,
+    name_of_model,
+    named_modules,
+    reachable,
+    reachable_tensors,
+    root_modules,
+)
 from ..model.storages import bytes_by_dtype, data_key, stored_bytes
 from ..model.weights import Weight, weights_of
-from ..step.step import Metric, Step, survey
+from ..ops.coverage import coverage_of, saw_hidden_parameters
+from ..options import Setup
+from ..step.step import Metric, Stages, Step, survey
 from ..step.trace import Args, Observer, trace
 from ..workloads.work import Forward
 
@@ -214,14 +224,38 @@ def model_as_run(step: Step) -> Forward:
 def size_outside_torch(step: Step) -> SizeRecord | None:
     "The size of what a runtime holds, if that is not the torch model's."
     backend = step.options.setup.backend
-    if step.prepared and step.prepared.size:
-        return step.prepared.size
-    if isinstance(step.model, ModelFile):
-        return size_of_file(step.model)
+    if size := step.runtime_size():
+        return size
     if step.prepared and backend.rounds_to and model_as_run(step) is step.model:
         reason = f"{backend} runs in {backend.rounds_to}, and does not show the weights that it made."
         return SizeRecord(reason=Note(reason, "hidden_weights"))
     return None
+
+# %% ../../nbs/profilers/00_size.ipynb #49793971
+def _has_sample(stages: Stages) -> bool:
+    return bool(stages.sample.args or stages.sample.kwargs)
+
+
+def _can_convert(stages: Stages) -> bool:
+    "Prepare the backend. If it fails, the model's own size will do, unless it was to lower the precision."
+    backend = stages.setup.backend
+    try:
+        with stages.at("warm"):
+            return True
+    except BenchmarkError as error:
+        if not backend.rounds_to:
+            return False
+        if _has_sample(stages):
+            raise
+        reason = (
+            f'{backend} needs a sample to make its weights. Use `benchmark(model, x, backend=..., metrics="size")`.'
+        )
+        raise BenchmarkError(Note(reason, "needs_sample")) from error
+
+
+def parameters_at_start(step: Step) -> int:
+    "How many parameter tensors the model had when this was first asked, which must be before any call."
+    return step.once(parameters_at_start, lambda: count_parameter_tensors(step.model))
 
 
 def without_hidden_parameters(record: SizeRecord) -> SizeRecord:
@@ -232,7 +266,7 @@ def without_hidden_parameters(record: SizeRecord) -> SizeRecord:
         record, lower_bounds=_ALL_SIZES, sparsity=nan, notes=(Note(text, "hidden_parameters", "wrong"), *others)
     )
 
-
+# %% ../../nbs/profilers/00_size.ipynb #cdc5e4bc
 class Size(Metric):
     "Parameters and bytes."
 
@@ -247,3 +281,30 @@ class Size(Metric):
         model = model_as_run(step)
         in_use = _unregistered_in_use(step, model)
         return profile_size([model, *in_use] if in_use else model)
+
+    def depends_on_backend(self, setup: Setup) -> bool:
+        return setup.backend.may_change_weights and not setup.workload.trains
+
+    def step_from(self, stages: Stages) -> AbstractContextManager[Step]:
+        if self.depends_on_backend(stages.setup) and _can_convert(stages):
+            return stages.at("warm")
+        may_call = _has_sample(stages) and not stages.setup.workload.trains
+        if may_call and (unregistered_parameters(stages.model) or unregistered_matrices(stages.model)):
+            return stages.at("eager")
+        return stages.at("model")
+
+    def revise(self, stages: Stages, record: Any) -> SizeRecord | None:
+        if record.num_params == 0 and _has_sample(stages) and not stages.has_failed():  # it may only seem so
+            with suppress(Exception), stages.at("placed") as step:  # a size does not depend on a call's success
+                if stages.reached("warm") is None:
+                    step.call()
+                coverage_of(step)
+        placed = stages.reached("placed")
+        if placed is None or placed.is_opaque:
+            return None
+        if saw_hidden_parameters(placed):
+            return without_hidden_parameters(record)
+        if count_parameter_tensors(placed.model) > parameters_at_start(placed):
+            with stages.at("model") as uncalled:
+                return self.measure(uncalled)
+        return None

@@ -66,7 +66,7 @@ def test_gradients_belong_to_their_modules():
 
 
 def test_a_wait_is_outside_any_op_and_the_ceilings_are_measured_once(monkeypatch):
-    monkeypatch.setattr("benchmark_lib.sensors.load.Load.notes", lambda *_: [])
+    monkeypatch.setattr("benchmark_lib.sensors.contention.Contention.notes", lambda *_: [])
     first, second = (bl.diagnose(lambda: time.sleep(0.02), (), isolate=False, **BRIEF) for _ in range(2))
     assert first.ceilings == second.ceilings and first.ceilings.gflops > 0 and first.ceilings.gb_per_s > 0
     assert first.bound == "overhead" and code_of(first.findings[0]) == "time_outside_ops" and "100%" in first.findings[0]

@@ -20,7 +20,7 @@ from .result import Diagnosis
 from .rows import Ceilings
 from ..measure.measure import lists_options, measure_one
 from ...runtimes.backend import Eager
-from ...sensors.load import own_cores
+from ...sensors.contention import own_cores
 from ...workloads.work import Forward
 
 # %% ../../../nbs/questions/diagnose/10_diagnose.ipynb #7e1ca0e0

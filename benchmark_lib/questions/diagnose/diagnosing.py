@@ -25,8 +25,7 @@ from .op_times import Shares, apportion, take_rounds, with_fewer_threads
 from .peak import at_the_peak
 from .result import Diagnosis
 from .rows import OUTSIDE, UNSEEN, Ceilings, OpRow, chief, totals
-from ...sensors.host_memory import steady_malloc
-from ...sensors.load import Load, own_cores
+from ...sensors.contention import Contention, own_cores
 from ...step.step import Metric, Step, typical_step
 from ...step.trace import Site, compiler_off
 
@@ -71,7 +70,7 @@ _TRY_ONE_BELOW = 0.2
 
 
 def _thread_counts(step: Step, efficiency: float) -> list[int]:
-    if step.work.place.is_accelerator:
+    if step.work.device.is_accelerator:
         return []
     threads = torch.get_num_threads()
     counts = {len(own_cores())}
@@ -133,12 +132,11 @@ class Diagnosing(Metric):
 
     def measure(self, step: Step) -> Diagnosis:
         step, notes = typical_step(step)
-        device = step.work.place
-        if step.options.setup.steady_malloc and step.owns_process:
-            steady_malloc()
+        device = step.work.device
+        step.steady_malloc()
         with compiler_off():
             census = take_census(step)
-            load = Load()
+            contention = Contention(step.work.device)
             dtypes = _dtypes(census.ops)
             ceilings = measure_ceilings(device, dtypes, self.known)
             side = next(side for dtype, side, _ in ceilings.matmuls if dtype == dtypes[0])
@@ -150,7 +148,7 @@ class Diagnosing(Metric):
             timed = _timed(step, census.ops, shares, ceilings, speed)
             floor_ms = sum(one.floor_ms for one in timed)
             latency_ms = rounds.latency_ms
-            notes += load.notes(1 if device.is_accelerator else torch.get_num_threads())
+            notes += contention.notes()
             fewer = with_fewer_threads(step, _thread_counts(step, floor_ms / latency_ms), latency_ms)
             peak = at_the_peak(step, len(census.ops))
         fault_ms = rounds.faults * ceilings.page_fault_us / 1e3 if ceilings.page_fault_us > 0 else 0

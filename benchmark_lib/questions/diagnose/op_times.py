@@ -77,7 +77,7 @@ def _empty_op_ms(device: Device) -> float:
 
 def take_rounds(step: Step, sites: Sequence[Site], product: Callable[[], object]) -> Rounds:
     "Time `step` as a whole, and each of the ops at `sites`."
-    device = step.work.place
+    device = step.work.device
     product_timer = Timer(device.to_completion(product))
     modules = ModuleStack(step.model, step.work.trains)
     latest_ms = step.first.length_ms

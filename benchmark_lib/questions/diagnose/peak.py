@@ -62,7 +62,7 @@ def at_the_peak(step: Step, op_count: int) -> Peak:
     step.feed.reset()
     account = LiveTensors(step)
     measured = None if blind_spot(step) else usages_of(step, calls=1)[0]
-    levels = Levels(step.work.place, op_count)
+    levels = Levels(step.work.device, op_count)
     levels.record(partial(account.follow, fresh_call(step), [levels]))
 
     by_kind = account.by_kind()

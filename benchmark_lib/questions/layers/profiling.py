@@ -25,8 +25,7 @@ from ...ops.counting import Counted, MacCounter, count_macs
 from ...ops.timing import ModuleStopwatch, time_call, turns
 from .result import LayerProfile
 from .rows import Layer
-from ...sensors.host_memory import steady_malloc
-from ...sensors.load import Load
+from ...sensors.contention import Contention
 from ...step.step import Metric, Step, typical_step
 from ...step.trace import ModuleStack, Observer, Op, compiler_off, fresh_call, trace
 
@@ -79,7 +78,7 @@ def _time_modules(step: Step, stack: ModuleStack) -> tuple[list[ModuleStopwatch]
     calls = []
     for timer in turns(step, _MOST_TURNS):
         plain_s += timer.exactly(1)
-        calls.append(ModuleStopwatch(step.work.place))
+        calls.append(ModuleStopwatch(step.work.device))
         time_call(step, calls[-1], stack)
     calls.sort(key=ModuleStopwatch.length_ms)
     dropped = (len(calls) + 1) // 4  # from each end; of three calls, the middle one stays
@@ -178,23 +177,22 @@ class Layers(Metric):
 
     def measure(self, step: Step) -> LayerProfile:
         step, typical = typical_step(step)
-        if step.options.setup.steady_malloc and step.owns_process:
-            steady_malloc()
+        step.steady_malloc()
         stack = ModuleStack(step.model, hooks=True)
         counter = _ModuleCounter(stack)
         with compiler_off():
             counted = counter.count_step(step)
-            load = Load()
+            contention = Contention(step.work.device)
             calls, latency_ms = _time_modules(step, stack)
         notes = [*typical, *counted.record.notes]
-        notes += load.notes(1 if step.work.place.is_accelerator else torch.get_num_threads())
+        notes += contention.notes()
         if counted.draw.tosses_coins:
             text = "The model's path may vary at random. The calls and MACs are those of one seeded draw."
             notes.append(Note(text, "one_draw"))
         times_ms = _mean_own_ms(calls)
         notes += _timing_notes(step, stack, sum(times_ms.values()) / latency_ms)
         return LayerProfile(
-            device=step.work.place.name,
+            device=step.work.device.name,
             latency_ms=latency_ms,
             layers=tuple(_rows(step.model, counter, times_ms)),
             spans=calls[len(calls) // 2].spans(),
