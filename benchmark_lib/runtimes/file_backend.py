@@ -23,7 +23,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from ..base.errors import BenchmarkError, UnsupportedDeviceError
+from ..base.errors import BenchmarkError, OtherInputsError, UnsupportedDeviceError
 from ..base.notes import Note
 from ..data.metrics import SizeRecord
 from ..data.recipe import Recipe
