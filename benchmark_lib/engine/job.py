@@ -54,8 +54,8 @@ class Job:
 
     def replicas_for(self, subjects: Sequence[Subject]) -> int:
         "How many processes must run this at once."
-        if self.device and any(task.needs == "timeline" or getattr(task, "serves", False) for task in self.tasks):
-            return getattr(subjects[0].options.setup.workload, "replicas", 1)
+        if self.device and any(task.needs == "timeline" for task in self.tasks):
+            return subjects[0].options.setup.workload.replicas
         return 1
 
     def known_subjects(self) -> list[Subject]:

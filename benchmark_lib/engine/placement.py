@@ -58,12 +58,12 @@ class _DeviceWatcher(Observer):
             self.contracting |= {device for device in devices if device.type != "cpu"} or devices
 
 
-def ensure_ran_on_device(step: Step, output_devices: set[torch.device]) -> list[str]:
+def ensure_ran_on_device(step: Step, output_devices: set[torch.device]) -> list[Note]:
     "Raise if the step does its work somewhere other than on its device. Give a note if only part of it does."
-    place = step.work.place
+    device = step.work.device
     target = step.device
     host = torch.device("cpu")
-    if not place.is_accelerator and not any(map(accelerator_in_use, accelerator_kinds())):
+    if not device.is_accelerator and not any(map(accelerator_in_use, accelerator_kinds())):
         return []
     watcher = _DeviceWatcher()
     call = fresh_call(step.eager())
@@ -72,18 +72,18 @@ def ensure_ran_on_device(step: Step, output_devices: set[torch.device]) -> list[
     except RuntimeError:  # it has run unwatched, so its output must speak for it
         watcher.used |= output_devices
     elsewhere = watcher.used - {target, host}
-    if place.is_accelerator and not elsewhere:
+    if device.is_accelerator and not elsewhere:
         # A kernel that torch does not dispatch can still work on the inputs.
         busy = watcher.contracting or watcher.used or {tensor.device for tensor in resident_tensors(step)}
         if target not in busy:
             elsewhere = {host}
     if elsewhere:
         text = (
-            f"The model works on {', '.join(sorted(map(str, elsewhere)))}, not on {place.name} alone. Pass its "
+            f"The model works on {', '.join(sorted(map(str, elsewhere)))}, not on {device.name} alone. Pass its "
             "tensors in the sample, or hold them in a module, so that they can be moved."
         )
         raise UnsupportedDeviceError(Note(text, "works_elsewhere"))
-    if place.is_accelerator and host in watcher.contracting:
+    if device.is_accelerator and host in watcher.contracting:
         text = "Part of the model's arithmetic runs on the CPU. The latency includes it; the memory does not."
         return [Note(text, "partly_on_cpu")]
     return []

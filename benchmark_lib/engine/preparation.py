@@ -21,10 +21,10 @@ from ..base.notes import Note
 from .verification import rehearsing
 from ..model.inputs import Inputs
 from ..model.outputs import has_non_finite
+from ..ops.driving import full_batches
 from ..runtimes.backend import Artifact, Target
 from ..runtimes.compiled import CompilerWatch
 from ..step.step import FirstCall, Step, survey
-from ..step.under_load import full_batches
 from ..workloads.work import Forward, Listener
 
 # %% ../../nbs/engine/16_preparation.ipynb #32e5298b
@@ -57,13 +57,13 @@ def as_it_is(step: Step) -> Step:
 def under_backend(step: Step) -> Step:
     "`step` under its backend, with the time that took."
     setup = step.options.setup
-    device = step.work.place
+    device = step.work.device
     setup.backend.ensure_supported(step.device, setup.workload, setup.precision)
     for name in setup.backend.imports:
         import_module(name)
     unasked = CompilerWatch(is_asked=False)
     started_s = time.perf_counter()
-    feeds = step.feeds + full_batches(step, every_size=setup.backend.replays).feeds
+    feeds = step.feeds + full_batches(step, every_size=setup.backend.replays)
     # Of an extra pass and an accelerator's, the file to keep is the accelerator's.
     artifact = build_artifact(step, [feed.sample for feed in feeds], may_keep=not device.is_extra)
     step = replace(step, work=replace(step.work, forward=artifact.call), prepared=artifact)
@@ -83,7 +83,7 @@ def under_backend(step: Step) -> Step:
 # %% ../../nbs/engine/16_preparation.ipynb #2f94f5ac
 def make_first_call(step: Step) -> tuple[Step, object]:
     "`step` with what its first call showed, and that call's output."
-    device = step.work.place
+    device = step.work.device
     call = device.to_completion(step.work.bind(step.sample))
     device.to_completion(step.feed.reset)()
     started_s = time.perf_counter()
@@ -99,5 +99,4 @@ def make_first_call(step: Step) -> tuple[Step, object]:
         text = "The output holds NaN or infinity, which can change the speed. Check the sample."
         notes += (Note(text, "non_finite", "wrong"),)
     first = replace(step.first, length_ms=1e3 * (ended_s - started_s), ended_s=ended_s, notes=notes)
-    step.memo.first_call_s = ended_s - started_s
     return replace(step, first=first), output
