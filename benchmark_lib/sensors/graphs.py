@@ -18,7 +18,11 @@ from ..devices.device import Device
 def _graph_classes(device: Device) -> set[Any]:
     "Each class that has a `replay` of its own. The bases count too, since a method may have been bound already."
     graphs = [device.offers(f"{device.kind.upper()}Graph"), getattr(torch.accelerator, "Graph", None)]
-    return {cls for graph in graphs if isinstance(graph, type) for cls in graph.__mro__ if "replay" in vars(cls)}
+    classes: set[Any] = set()
+    for graph in graphs:
+        if isinstance(graph, type):
+            classes |= {cls for cls in graph.__mro__ if "replay" in vars(cls)}
+    return classes
 
 
 @contextmanager

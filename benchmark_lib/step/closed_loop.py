@@ -11,11 +11,12 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ..base.notes import Note
 from ..sensors.contention import Contention
 from ..sensors.yardstick import Yardstick
-from .sources import shuffled
+from .sources import Source, shuffled
 from .step import Step
 from .timeline import Driver, Meter, Timeline, heard
 from .timing import Timer, sample_until_tight, warm_up
@@ -49,6 +50,14 @@ def _warmed_latency_s(step: Step, timer: Timer, limit_s: float) -> float:
     return warm_up(timer, limit_s, warm_for_s=time.perf_counter() - step.first.ended_s)
 
 
+def _between_rounds(step: Step, yardstick: Yardstick) -> None:
+    step.heartbeat()
+    # The yardstick runs on torch's threads, which would fight with a runtime's own.
+    has_own_threads = step.prepared and step.prepared.has_own_threads
+    if not (step.work.device.is_accelerator or has_own_threads):
+        yardstick.read_if_due()
+
+
 def _flush_before_each(step: Step, timer: Timer) -> list[str]:
     "Have the timer empty the device's cache before each call, or give a note that it cannot."
     flush = step.work.device.cache_flusher()
@@ -76,6 +85,14 @@ def stalls_often(timed_s: Sequence[float], all_s: Sequence[float]) -> bool:
     stalls_s = [length_s for length_s in all_s if length_s > limit_s]
     return len(stalls_s) > 1 and sum(stalls_s) > _REAL_SHARE * sum(all_s)
 
+
+def _counted_s(step: Step, timed_s: list[float], all_s: list[float]) -> list[float]:
+    "The calls that the timeline has."
+    if step.options.effort.steps or len(step.feeds) > 1:  # a long call may be a large sample
+        return timed_s
+    has_untimed = len(all_s) > len(timed_s)
+    return all_s if has_untimed and stalls_often(timed_s, all_s) else timed_s
+
 # %% ../../nbs/step/09_closed_loop.ipynb #a4391cb4
 def _timeline_of(
     latencies_s: Sequence[float], indices: Sequence[int], timer: Timer, meter: Meter, is_padded: bool
@@ -94,6 +111,22 @@ def _timeline_of(
 
 def _edits_samples(step: Step) -> bool:
     return any(feed.edited for feed in step.feeds)
+
+
+def _one_long_round(step: Step, source: Source, clock: Callable[[], float], length_s: float) -> Timeline:
+    meter = Meter()
+    timer = Timer(source.call, clock, source.before_each, step.heartbeat, listeners=[meter])
+    source.seek(0)
+    latencies_s = timer.round(length_s=length_s)
+    return _timeline_of(latencies_s, source.indices(0, len(latencies_s)), timer, meter, _edits_samples(step))
+
+
+def _time_as_asked(step: Step, timer: Timer, spent_s: float) -> list[float]:
+    "The timed calls of a whole run, whose warm-up took `spent_s`. They get at least half of `max_time`."
+    effort = step.options.effort
+    if effort.steps:
+        return timer.exactly(effort.steps)
+    return sample_until_tight(timer, max(effort.max_time - spent_s, effort.max_time / 2), at_least=len(step.feeds))
 
 # %% ../../nbs/step/09_closed_loop.ipynb #f82db6cf
 class ClosedLoop(Driver):
@@ -129,19 +162,12 @@ class ClosedLoop(Driver):
         self.meter = Meter()
         self.untimed = replace(self.timer, between_rounds=lambda: None, listeners=())
         self.timer.listeners = (*self.step.work.listeners, self.meter)
-        self.timer.between_rounds = self._between_rounds
         self.yardstick = yardstick or Yardstick()
+        self.timer.between_rounds = partial(_between_rounds, self.step, self.yardstick)
         self.contention = Contention(self.step.work.device)
         self.position = position
         self.source.seek(position)
         self.is_started = True
-
-    def _between_rounds(self) -> None:
-        self.step.heartbeat()
-        # The yardstick runs on torch's threads, which would fight with a runtime's own.
-        has_own_threads = self.step.prepared and self.step.prepared.has_own_threads
-        if not (self.step.work.device.is_accelerator or has_own_threads):
-            self.yardstick.read_if_due()
 
     def turn(self, calls: int, untimed: int = 0) -> list[float]:
         "Time that many calls. The untimed ones come first, on the samples before, so that none is passed over."
@@ -153,14 +179,9 @@ class ClosedLoop(Driver):
         self.all_calls_s += latencies_s
         return latencies_s
 
-    def _hides_stalls(self) -> bool:
-        if self.step.options.effort.steps or self.source.count > 1:  # a long call may be a large sample
-            return False
-        return len(self.all_calls_s) > len(self.latencies_s) and stalls_often(self.latencies_s, self.all_calls_s)
-
     def timeline(self) -> Timeline:
         "All that has been timed since `start`."
-        latencies_s = list(self.all_calls_s if self._hides_stalls() else self.latencies_s)
+        latencies_s = list(_counted_s(self.step, self.latencies_s, self.all_calls_s))
         indices = self.source.indices(self.position, len(latencies_s))
         is_padded = _edits_samples(self.step) or self.timer.before_each is not self.source.before_each
         timeline = replace(
@@ -171,15 +192,10 @@ class ClosedLoop(Driver):
         return heard(timeline, self.step.work.listeners)
 
     def run(self) -> Timeline:
-        effort = self.step.options.effort
         began_s = self.clock()
-        self.warm_up(effort.max_time / 4)
-        left_s = max(effort.max_time - (self.clock() - began_s), effort.max_time / 2)
+        self.warm_up(self.step.options.effort.max_time / 4)
         self.start()
-        if effort.steps:
-            self.latencies_s += self.timer.exactly(effort.steps)
-        else:
-            self.latencies_s += sample_until_tight(self.timer, left_s, at_least=self.source.count)
+        self.latencies_s += _time_as_asked(self.step, self.timer, spent_s=self.clock() - began_s)
         return self.timeline()
 
     def so_far(self, least_s: float) -> Timeline:
@@ -190,9 +206,4 @@ class ClosedLoop(Driver):
         return self.timeline()
 
     def keep_busy(self, length_s: float) -> Timeline:
-        meter = Meter()
-        timer = Timer(self.source.call, self.clock, self.source.before_each, self.step.heartbeat, [meter])
-        self.source.seek(0)
-        latencies_s = timer.round(length_s=length_s)
-        indices = self.source.indices(0, len(latencies_s))
-        return _timeline_of(latencies_s, indices, timer, meter, _edits_samples(self.step))
+        return _one_long_round(self.step, self.source, self.clock, length_s)

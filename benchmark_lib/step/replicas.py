@@ -73,12 +73,11 @@ class Replicas:
         return self.folder / name
 
     def _post(self, name: str, value: object) -> None:
-        part = self._path(f"{name}.part")
-        part.write_bytes(pickle.dumps(value))
-        part.replace(self._path(name))
+        self._path(name).write_bytes(pickle.dumps(value))
+        self._path(f"{name}.posted").touch()  # an atomic write waits for the disk, which could make an order late
 
     def _await(self, name: str, heartbeat: Callable[[], None]) -> Any:
-        while not self._path(name).exists():
+        while not self._path(f"{name}.posted").exists():
             if self._path("over").exists():
                 return None
             heartbeat()
