@@ -39,18 +39,21 @@ class _Power:
     notes: tuple[str, ...]
 
 
-def _covering(text: str) -> Note:
-    return Note(text, "energy_source", "fact", "joules")
+def _fact(text: str, code: str) -> Note:
+    return Note(text, code, "fact", "joules")
 
 
 def _record_of(step: Step, timeline: Timeline, power: _Power) -> EnergyRecord:
     setup = step.options.setup
     joules = power.watts * timeline.call_s * timeline.charged_share
     grid = grid_of(setup.country)
-    notes = [*power.notes, Note(f"CO2 is for {grid.label}, {grid.g_per_kwh:.0f} g/kWh.", "grid", "fact", "co2_eq_g")]
+    notes = [
+        *power.notes,
+        Note(f"CO2 is for {grid.label}, {grid.g_per_kwh:.0f} g/kWh.", "co2_grid", "fact", "co2_eq_g"),
+    ]
     if timeline.includes_waits:
         text = "The energy is for one request, with its share of the idle time."
-        notes.append(Note(text, "energy_per_request", "fact", "joules"))
+        notes.append(_fact(text, "energy_per_request"))
     batch_size = setup.batch_size or mean_of([find_batch_size(feed.sample) for feed in step.feeds])
     tokens = batch_size * step.work.tokens_per_example()
     return EnergyRecord(
@@ -103,11 +106,12 @@ def _host_energy(step: Step) -> EnergyRecord:
     timeline = driver_of(step).so_far(least_s=min(_LEAST_HOST_S, step.options.effort.max_time))
     if "joules" in timeline.figures:
         text = "Energy is measured for the whole processor, with its idle draw and other programs, but not the memory."
-        power = _Power(timeline.figures["joules"] / timeline.call_s, _host_idle_watts(), "rapl", (_covering(text),))
+        watts = timeline.figures["joules"] / timeline.call_s
+        power = _Power(watts, _host_idle_watts(), "rapl", (_fact(text, "energy_measured"),))
     else:
         watts = cpu_power.watts_per_thread()
         text = f"Energy is estimated from CPU time, at {format_si(watts, 'W')} a thread: no power sensor can be read."
-        power = _Power(watts * timeline.busy_cores, nan, "estimate", (_covering(text),))
+        power = _Power(watts * timeline.busy_cores, nan, "estimate", (_fact(text, "energy_estimated"),))
     return _record_of(step, timeline, power)
 
 # %% ../../nbs/profilers/04_energy.ipynb #ed4fb680
@@ -178,7 +182,7 @@ def _card_energy(step: Step) -> EnergyRecord:
         with _polling(card) as idle:
             time.sleep(_IDLE_S)
     text = "Energy is measured for the whole card, with its idle draw and other programs on it, but not the host."
-    power = _Power(watts, fmean(idle) if any(idle) else nan, "nvml", (_covering(text), *notes))
+    power = _Power(watts, fmean(idle) if any(idle) else nan, "nvml", (_fact(text, "energy_measured"), *notes))
     return _record_of(step, timeline, power)
 
 

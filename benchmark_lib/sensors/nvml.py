@@ -95,7 +95,7 @@ def card_notes(device: Device, in_worker: bool = False) -> list[str]:
         with suppress(card.nvml.NVMLError):  # as under WSL, which lists no processes
             if others := card.other_processes(in_worker):
                 text = f"{others} other process(es) hold this GPU, perhaps your own. Stop any that are busy."
-                notes.append(Note(text, "shared_card", "disturbed"))
+                notes.append(Note(text, "shared_gpu", "disturbed"))
         if causes := card.throttle_causes():
             text = f"The GPU was throttled by {' and '.join(causes)}. Lock its clocks for repeatable figures."
             notes.append(Note(text, "throttled", "disturbed"))

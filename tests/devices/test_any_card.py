@@ -136,7 +136,7 @@ class Faults:
         best = bl.largest_batch(model, torch.ones(1, 2**13), {f"memory_{gpu.name}_peak_mib": 1}, **options)
         speed = best.speed[gpu.name]
         assert best.point["batch_size"] == 16  # a row takes 32 KiB in the input, and as much in the output
-        assert speed.matches_eager is None and "does not fit" in " ".join(speed.notes)
+        assert speed.matches_eager is None and "unchecked" in [note.code for note in speed.notes]
         assert bl.measure_speed(model, X[:1], **options).matches_eager is True
 
     @pytest.mark.parametrize("part", ["DEVICE", "HOST"])
@@ -157,7 +157,7 @@ class Workloads:
         assert result.compute.macs == MLP_MACS * (8 + 1024 + 24) / 3
         assert result.memory[gpu.name].peak_mib == largest.memory[gpu.name].peak_mib
         assert len(result.by_shape()) == 3
-        assert not any("changes its sample" in note for note in result.speed[gpu.name].notes)
+        assert not any(note.code == "sample_put_back" for note in result.speed[gpu.name].notes)
 
     @pytest.mark.parametrize("precision", ["bf16", "fp16"])
     def test_mixed_precision_training_keeps_float32_state_and_halves_the_activations(self, gpu, precision):

@@ -1,10 +1,12 @@
 """The logic of the accelerator paths, on a machine that need not have one."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
+import pynvml
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -35,7 +37,7 @@ def cuda(monkeypatch):
     absent = SimpleNamespace(device_count=lambda: 0)
     monkeypatch.setattr(devices, "_backend", lambda kind: fake if kind == "cuda" else absent)
     monkeypatch.setattr(Device, "torch_device", torch.device("cpu"))
-    monkeypatch.setattr(speed, "card_notes", lambda device, in_worker=False: [])
+    monkeypatch.setattr("pynvml.nvmlInit", mock.Mock(side_effect=pynvml.NVMLError_LibraryNotFound()))
     monkeypatch.setattr(torch.profiler, "supported_activities", lambda: {torch.profiler.ProfilerActivity.CUDA})
     return fake
 
@@ -62,7 +64,8 @@ def kernel(start_ns, duration_ns, kind="CUDA"):
 def speed_in_a_worker(model, sample, device, **options):
     step = Step.of(model, sample, Device.parse(device), warmup=0, steps=2, steady_malloc=False, **options)
     step = replace(step, owns_process=True)
-    return speed.Speed().complete(step, speed.Speed().measure(step))
+    stages = SimpleNamespace(at=lambda stage: nullcontext(step))
+    return speed.Speed().revise(stages, speed.Speed().measure(step))
 
 
 def test_each_call_waits_for_the_target_card_alone_and_flushing_is_outside_it(cuda, monkeypatch):
@@ -74,13 +77,13 @@ def test_each_call_waits_for_the_target_card_alone_and_flushing_is_outside_it(cu
     )
     record = speed_in_a_worker(log.append, "call", "cuda:1", flush_cache=True)
     assert log[:8] == ["flush 2048", 1, "call", 1] * 2 and log[8:] == ["call", 1] * 20
-    assert record.device_ms == pytest.approx(40e-6 / 20) and "Launch-bound" in record.notes[-1]
+    assert record.device_ms == pytest.approx(40e-6 / 20) and record.notes[-1].code == "launch_bound"
 
 
 def test_a_profiler_that_sees_no_kernel_gives_nan_and_a_note(cuda, monkeypatch):
     monkeypatch.setattr(kineto, "raw_events", lambda work, **_: [])
     record = speed_in_a_worker(int, (), "cuda")
-    assert record.device_ms != record.device_ms and "saw no kernel" in record.notes[-1]
+    assert math.isnan(record.device_ms) and record.notes[-1].code == "device_time_unknown"
 
 
 @pytest.mark.parametrize("statistic", ["requested_bytes", "allocated_bytes"])
@@ -134,7 +137,7 @@ def test_a_device_without_a_peak_statistic_gives_nan_with_a_reason(mps, monkeypa
     monkeypatch.setattr(torch.accelerator, "memory_stats", mock.Mock(side_effect=[answer] * 2))
     record = memory.Memory().measure(Step.of(int, bl.Inputs(), Device.parse("mps")))
     assert all(map(math.isnan, (record.peak_mib, record.activations_mib, record.growth_mib)))
-    assert "no peak memory statistic for mps" in record.reason and record.process_mib > 0
+    assert record.reason.code == "hidden_memory" and "mps" in record.reason and record.process_mib > 0
 
 
 def test_a_forked_worker_that_cannot_start_its_device_starts_afresh(monkeypatch, tmp_path):
@@ -149,16 +152,17 @@ def test_a_forked_worker_that_cannot_start_its_device_starts_afresh(monkeypatch,
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a working card")
 def test_a_card_that_is_listed_but_does_not_start_is_unavailable(monkeypatch):
     monkeypatch.setattr(Device, "ensure_present", lambda self: None)
-    with pytest.warns(bl.BenchmarkWarning, match="could not be started"):
+    with pytest.warns(bl.BenchmarkWarning, match="cuda"):
         result = bl.benchmark(torch.nn.Linear(8, 4), torch.ones(8), devices=["cpu", "cuda"], steps=2)
     assert (result.speed["cpu"].status, result.speed["cuda"].status) == ("ok", "unavailable")
+    assert result.speed["cuda"].reason.code == "device_not_started"
 
 
 def test_a_model_on_two_cards_is_unsupported():
     with FakeTensorMode():
         first, second = (torch.nn.ParameterList([torch.empty(2, device=f"cuda:{index}")]) for index in (0, 1))
     for model in (torch.nn.Sequential(first, second), lambda x: second(first(x))):
-        with pytest.raises(bl.UnsupportedDeviceError, match="between cuda:0 and cuda:1"):
+        with pytest.raises(bl.UnsupportedDeviceError, match="cuda:0 and cuda:1"):
             ensure_device_supported(model, "cuda")
 
 

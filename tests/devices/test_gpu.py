@@ -77,7 +77,7 @@ def test_a_model_that_fills_most_of_the_card_is_measured_in_place():
     ids=str,
 )
 def test_each_way_to_a_cuda_graph_is_said_to_hide_the_peak(backend):
-    assert "replays" in bl.measure_memory(mlp(), X, device="cuda", backend=backend).reason
+    assert bl.measure_memory(mlp(), X, device="cuda", backend=backend).reason.code == "hidden_memory"
 
 
 def test_running_out_of_gpu_memory():
@@ -104,7 +104,7 @@ def test_a_leak_on_the_card():
 
 def test_a_tiny_op_is_launch_bound():
     speed = bl.measure_speed(torch.add, (X, X), device="cuda", flush_cache=True)
-    assert 0 < speed.device_ms < speed.p50_ms and any("Launch-bound" in note for note in speed.notes)
+    assert 0 < speed.device_ms < speed.p50_ms and any(note.code == "launch_bound" for note in speed.notes)
 
 
 def test_layers():
@@ -156,11 +156,11 @@ def test_a_sweep_gates_an_int8_model_that_is_built_in_the_worker():
 def test_a_cuda_graph_leaves_its_samples_alone(precision):
     data = bl.Samples(torch.randn(2, 16) for _ in range(3))
     speed = bl.measure_speed(mlp(), data, device="cuda", backend="cuda_graph", precision=precision, steps=10)
-    assert speed.matches_eager is True and not any("its sample" in note for note in speed.notes)
+    assert speed.matches_eager is True and not any(note.code == "sample_put_back" for note in speed.notes)
 
 
 def test_a_cuda_graph_is_not_captured_in_the_caller():
-    with pytest.raises(bl.UnsupportedDeviceError, match="only in a worker"):
+    with pytest.raises(bl.UnsupportedDeviceError, match="isolate"):
         bl.measure_speed(lambda x: x * x.sum().item(), X, device="cuda", backend="cuda_graph", isolate=False)
     assert torch.rand(100, device="cuda").std() > 0
 
@@ -168,7 +168,7 @@ def test_a_cuda_graph_is_not_captured_in_the_caller():
 def test_replicas_are_not_strangers_on_the_card():
     def strangers(replicas):
         speed = bl.measure_speed(mlp(), X, device="cuda", workload=bl.Serving(50, replicas), steps=20)
-        return [note for note in speed.notes if "hold this GPU" in note]
+        return [note for note in speed.notes if note.code == "shared_gpu"]
 
     assert strangers(3) == strangers(1)
 

@@ -26,7 +26,8 @@ def in_a_thread(x):
 )
 def test_a_peak_that_misses_memory_outside_the_allocator_is_a_bound(model):
     result = bl.benchmark(model, torch.ones(1, 4), metrics="memory", devices="cpu", isolate=False)
-    with pytest.raises(bl.InconclusiveError, match="lower bound"):
+    assert "peak_mib" in result.memory["cpu"].lower_bounds
+    with pytest.raises(bl.InconclusiveError, match="peak_mib"):
         bl.check(result, {"memory_cpu_peak_mib": 1})
 
 
@@ -50,7 +51,7 @@ def test_the_default_timing_has_the_page_faults_of_an_ordinary_process(capsys):
 def test_calls_that_are_timed_many_at_a_time_have_no_tail(monkeypatch):
     monkeypatch.setattr("time.get_clock_info", lambda name: SimpleNamespace(resolution=1e-3))
     speed = bl.measure_speed(int, (), max_time=0.05, isolate=False)
-    assert speed.p50_ms > 0 and math.isnan(speed.p99_ms) and "too short for the clock" in speed.reason
+    assert speed.p50_ms > 0 and math.isnan(speed.p99_ms) and speed.reason.code == "too_short"
 
 
 def test_no_file_names_the_host(tmp_path, run_script):

@@ -29,6 +29,10 @@ MIB = 2**20
 X = torch.ones(2, 16)
 
 
+def codes(notes):
+    return [note.code for note in notes]
+
+
 def test_a_rare_stall_shows_in_the_p99_and_not_in_the_median():
     now, calls = [0.0], iter(range(10**6))
 
@@ -62,7 +66,7 @@ def test_a_neighbour_on_the_only_core_that_is_allowed_gets_a_note(entry):
         notes = entry(time.sleep, 0.05, threads=1, steps=10, warmup=0, isolate=False).notes
     finally:
         neighbour.kill(), neighbour.wait(), os.sched_setaffinity(0, allowed)
-    assert any("machine was busy" in note for note in notes)
+    assert "busy" in codes(notes)
 
 
 def test_the_first_call_is_kept_apart():
@@ -73,12 +77,12 @@ def test_the_first_call_is_kept_apart():
 
 def test_calls_too_short_for_the_clock_are_batched_with_a_reason():
     speed = bl.measure_speed(int, (), max_time=0.1)
-    assert speed.calls > len(speed.samples_ms) and "too short" in speed.reason
+    assert speed.calls > len(speed.samples_ms) and speed.reason.code == "too_short"
 
 
 def test_notes_on_values_that_are_not_finite():
-    assert any("NaN or infinity" in note for note in bl.measure_speed(torch.log, -X, **QUICK).notes)
-    assert not any("NaN" in note for note in bl.measure_speed(lambda x: x.mul_(10), X, steps=50).notes)
+    assert "non_finite" in codes(bl.measure_speed(torch.log, -X, **QUICK).notes)
+    assert "non_finite" not in codes(bl.measure_speed(lambda x: x.mul_(10), X, steps=50).notes)
 
 
 def faults_per_call(calls=[]):  # noqa: B006 (it counts its calls)
@@ -140,20 +144,20 @@ def leaves_a_cycle():
 
 def test_a_leak_is_found():
     memory = bl.measure_memory(Keeps([]), ())
-    assert memory.growth_mib == 1 and len(memory.notes) == 1 and "keeps 1.00 MiB" in memory.notes[0]
+    assert memory.growth_mib == 1 and codes(memory.notes) == ["tensor_leak"] and "1.00 MiB" in memory.notes[0]
 
 
 @pytest.mark.parametrize("model", [Keeps(deque(maxlen=1)), Keeps(deque(maxlen=5)), leaves_a_cycle, mlp()[1:2].cpu])
 def test_a_replaced_cache_or_garbage_is_no_leak(model):
     memory = bl.measure_memory(model, ())
     assert (memory.growth_mib, memory.process_growth_mib) == (0, 0)
-    assert [note for note in memory.notes if "lower bound" not in note] == []
+    assert set(codes(memory.notes)) <= {"partial_peak"}
 
 
 def test_a_leak_outside_the_allocator_is_found():
     memory = bl.measure_memory(Keeps([], np.ones), ())
     assert memory.growth_mib == 0 and memory.process_growth_mib == pytest.approx(1, rel=0.05)
-    assert "outside torch's allocator" in memory.notes[0]
+    assert memory.notes[0].code == "process_leak"
 
 
 def test_the_callers_profiler_is_not_wiped():
@@ -256,7 +260,7 @@ def card_energy(card, monkeypatch, counter_watts, read_watts):
 
 
 @pytest.mark.parametrize(
-    ("counter_watts", "read_watts", "codes"),
+    ("counter_watts", "read_watts", "extra"),
     [
         (100, 106, []),
         (None, 100, []),
@@ -265,12 +269,12 @@ def card_energy(card, monkeypatch, counter_watts, read_watts):
         (0, 100, ["counter_disagrees"]),
     ],
 )
-def test_gpu_energy_from_the_counter_or_from_power(card, monkeypatch, counter_watts, read_watts, codes):
+def test_gpu_energy_from_the_counter_or_from_power(card, monkeypatch, counter_watts, read_watts, extra):
     record = card_energy(card, monkeypatch, counter_watts, read_watts)
     assert (record.joules, record.mean_watts) == pytest.approx((2, 100), rel=0.04)
     assert record.idle_watts == pytest.approx(read_watts or math.nan, nan_ok=True)
     assert record.source == "nvml" and record.energy_wh == record.joules / 3600
-    assert [note.code for note in record.notes] == ["energy_source", *codes, "grid"]
+    assert codes(record.notes) == ["energy_measured", *extra, "co2_grid"]
     card.nvmlDeviceGetHandleByUUID.assert_called_once_with("GPU-second")
     assert card.nvmlInit.call_count == card.nvmlShutdown.call_count == 1
 
@@ -294,4 +298,5 @@ def test_a_throttled_or_shared_card_gets_notes(card):
     ours.append(SimpleNamespace(pid=math.inf))
     card.nvmlDeviceGetCurrentClocksEventReasons.return_value = pynvml.nvmlClocksEventReasonSwPowerCap
     shared, throttled = nvml.card_notes(Device.parse("cuda"))
-    assert shared.startswith("1 other") and "power cap" in throttled
+    assert codes([shared, throttled]) == ["shared_gpu", "throttled"]
+    assert shared.startswith("1 ") and "power cap" in throttled

@@ -48,4 +48,4 @@ def test_no_rate_is_given_that_a_real_load_refuted(stall_s, tmp_path):
 
 def test_a_search_that_ends_on_a_miss_gives_no_rate():
     found = searched(lambda rate: 0.04 + 0.00001 * rate, limit_s=4)
-    assert math.isnan(found.rate_per_s) and "No real load kept the limit" in found.reason
+    assert math.isnan(found.rate_per_s) and found.reason.code == "limit_never_kept"

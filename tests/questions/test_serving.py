@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 import time
 from pathlib import Path
 
@@ -46,7 +47,8 @@ def test_a_stall_is_charged_to_every_request_behind_it():
     assert sum(latency_ms > 50 for latency_ms in speed.samples_ms) >= 15 and speed.wait_ms > 5 * speed.service_ms
     assert speed.mean_ms == pytest.approx(speed.wait_ms + speed.service_ms) and speed.utilisation >= 0.25
     assert speed.requests_per_s <= 100 and energy.joules / energy.mean_watts >= 0.008
-    with pytest.raises(AssertionError, match="cannot be held to a limit.*shared queues"):
+    assert speed.independent_calls < speed.calls
+    with pytest.raises(bl.InconclusiveError, match="speed_cpu_p99_ms"):
         bl.check(result, {"speed_cpu_p99_ms": 1e6})
 
 
@@ -56,7 +58,8 @@ def test_an_overload_ends_and_has_no_latency(tmp_path):
     speed = bl.load(tmp_path / "result.json").speed["cpu"]
     assert speed.overloaded and speed.calls <= 101 and speed.requests_per_s <= 100 and speed.service_ms >= 10
     assert all(map(math.isnan, (speed.p50_ms, speed.p99_ms, speed.mean_ms, speed.wait_ms))) and result.plot()
-    with pytest.raises(AssertionError, match="Overloaded"):
+    assert speed.reason.code == "overloaded"
+    with pytest.raises(AssertionError, match=re.escape(speed.reason)):
         bl.check(result, {"speed_cpu_p99_ms": 1e9})
 
 
@@ -70,7 +73,7 @@ def test_only_requests_of_one_shape_are_joined(tmp_path):
     result = serve(model, workload, samples, steps=80, metrics=("speed", "memory"))
     assert result.speed["cpu"].requests_per_call == 4 and result.memory["cpu"].activations_mib * 2**20 >= 4 * 1024
     alone = serve(len, workload, "text", steps=10).speed["cpu"]
-    assert alone.requests_per_call == 1 and "cannot be joined" in alone.notes[0]
+    assert alone.requests_per_call == 1 and alone.notes[0].code == "not_joined"
 
 
 def test_replicas_run_at_once_share_the_threads_and_end_with_the_job(tmp_path):
@@ -95,7 +98,7 @@ def test_a_replica_that_crashes_is_reported(tmp_path):
 
     workload = bl.Serving(100, replicas=2)
     result, (warning,) = with_warnings(serve, model, workload, metrics=("compute", "speed"))
-    assert result.speed["cpu"].status == "crashed" and "one of the replicas" in warning and result.compute.macs == 0
+    assert result.speed["cpu"].status == "crashed" and "replicas" in warning and result.compute.macs == 0
     result, (warning,) = with_warnings(serve, abs, workload, isolate=False)
     assert result.speed["cpu"].status == "unsupported" and "isolate=True" in warning
 
@@ -108,7 +111,8 @@ def test_backends_take_batches_and_are_compared_under_load():
     found = bl.compare(candidates, X, workload=workload, metrics="speed", devices="cpu", steps=50, strict=True)
     assert all(result.speed["cpu"].requests_per_call > 2 for result in found.results.values())
     assert found.speedup("onnx").value > 0 and found.agreement["onnx"].agrees
-    assert "timed in turn" in found.notes[0] and "recompiled" not in repr(found)
+    assert "timed in turn" in found.notes[0]
+    assert all(note.code != "recompiled" for note in found.results["dynamo"].speed["cpu"].notes)
 
 
 def test_capacity_from_the_command_line(tmp_path, capfd):

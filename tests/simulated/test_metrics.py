@@ -66,7 +66,7 @@ def test_a_leak_on_the_device():
 def test_a_replayed_graph_hides_the_peak_however_it_came_about():
     graph = torch.sim.SIMGraph()
     memory = bl.measure_memory(lambda x: graph.replay(), X, device="sim", isolate=False)
-    assert math.isnan(memory.peak_mib) and "replays" in memory.reason
+    assert math.isnan(memory.peak_mib) and memory.reason.code == "hidden_memory"
     assert torch.sim.SIMGraph.replay.__name__ == "replay"
 
 
@@ -79,13 +79,13 @@ def test_the_profiler_runs_after_everything_else(card):
 
     result = bl.benchmark(refuses_to_be_slowed, X, devices="sim", strict=True, **QUICK)
     assert result.speed["sim"].device_ms == pytest.approx(2 * KERNEL_MS)
-    assert not any("device_ms" in note for note in result.speed["sim"].notes)
+    assert not any(note.code in ("not_profiled", "device_time_unknown") for note in result.speed["sim"].notes)
 
 
 def test_the_profiler_never_runs_in_the_caller():
     speed = bl.measure_speed(mlp(), X, device="sim", isolate=False, **QUICK)
     assert simulated_device.own.slowdown == 1
-    assert math.isnan(speed.device_ms) and "only in a worker" in speed.notes[-1]
+    assert math.isnan(speed.device_ms) and speed.notes[-1].code == "device_time_unknown"
 
 
 @pytest.mark.parametrize("gain", [1, 0.57])
@@ -94,7 +94,7 @@ def test_energy_reads_the_counter_twice_and_checks_it(card, gain):
     energy = bl.measure_energy(mlp(), X, device="sim")
     assert (energy.mean_watts, energy.idle_watts) == (pytest.approx(BUSY_WATTS, rel=0.1), IDLE_WATTS)
     assert energy.joules >= 0.3 * energy.mean_watts and card.counter_reads == 2
-    assert any("disagree" in note for note in energy.notes) == (gain != 1)
+    assert any(note.code == "counter_disagrees" for note in energy.notes) == (gain != 1)
 
 
 def test_training(card):

@@ -63,7 +63,7 @@ def test_an_encoder_that_is_not_compiled_is_named():
     config = transformers.T5Config(vocab_size=16, d_model=8, d_ff=8, d_kv=4, num_layers=1, decoder_start_token_id=0)
     options = OPTIONS | {"workload": bl.Generation(1), "backend": bl.Compile(backend="eager")}
     result = bl.benchmark(transformers.T5ForConditionalGeneration(config), IDS, metrics="speed", **options)
-    assert "encoder" in result.speed["cpu"].notes[0]
+    assert result.speed["cpu"].notes[0].code == "decoder_only"
 
 
 @pytest.mark.parametrize(("allowed", "status"), [(range(20), "ok"), ([25], "unsupported")])

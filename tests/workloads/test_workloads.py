@@ -99,9 +99,9 @@ def test_wrong_arguments():
     for wrong in ({"optimizer": torch.optim.SGD(mlp().parameters())}, {"loss": nn.MSELoss}):
         with pytest.raises(TypeError):
             bl.Training(**wrong)
-    with pytest.raises(ValueError, match="at least 1"):
+    with pytest.raises(ValueError, match="new_tokens"):
         bl.Generation(0)
-    with pytest.raises(bl.UnsupportedDeviceError, match="no `generate`"):
+    with pytest.raises(bl.UnsupportedDeviceError, match="`generate`"):
         bl.measure_speed(mlp(), X, workload=bl.Generation())
 
 
