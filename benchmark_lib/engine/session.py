@@ -35,9 +35,10 @@ from .verification import has_int8_weights, verify
 from ..model.feeding import Feed
 from ..model.inputs import Inputs, copy_to, describe_inputs, map_inputs, tensors_in
 from ..model.outputs import Outputs, outputs_of
-from ..model.reach import count_parameter_tensors, reachable_tensors
+from ..model.reach import reachable_tensors
 from ..model.samples import label_hint
 from ..ops.meta_values import steers
+from ..profilers.size import parameters_at_start
 from ..step.replicas import Replicas
 from ..step.step import FirstCall, Metric, Stage, Step
 from ..workloads.work import Work, set_training
@@ -80,8 +81,7 @@ def _placed(session: "Session") -> Step:
         heartbeat=lambda: session.emit(Working()),
         replicas=session.replica,
     )
-    # A call may load more weights, which can be told only from a count that was taken before it.
-    step.once(count_parameter_tensors, partial(count_parameter_tensors, subject.model))
+    parameters_at_start(step)  # a call may load more weights, which only a count from before it can show
     return step
 
 # %% ../../nbs/engine/06_session.ipynb #69360509

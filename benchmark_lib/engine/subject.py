@@ -140,8 +140,5 @@ class Subject:
 
     def describe(self) -> dict[str, Any]:
         "The model's name, the inputs' shapes and the options, as plain data."
-        return {
-            "model": name_of_model(self.model),
-            "inputs": repr(self.data) if self.data else describe_inputs(self.inputs),
-            **self.options.describe(),
-        }
+        inputs = repr(self.data) if self.data else describe_inputs(self.inputs)
+        return {"model": name_of_model(self.model), "inputs": inputs, **self.options.describe()}

@@ -8,24 +8,16 @@ __all__ = ['Task', 'Measure', 'MeasureUncalled', 'Answer', 'Ready', 'Replica', '
 # %% ../../nbs/engine/07_tasks.ipynb #99ca7c0b
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
-
-from ..base.errors import BenchmarkError
-from ..data.metrics import SizeRecord
 from ..data.record import Record
 from .metrics import checked_record
 from .placement import is_on_meta
 from .session import Session, outputs_from
-from ..model.model_file import ModelFile
 from ..model.outputs import Outputs
-from ..model.reach import count_parameter_tensors
-from ..ops.coverage import coverage_of, saw_hidden_parameters
 from ..ops.driving import open_loop_of
 from ..options import Setup
-from ..profilers.size import Size, unregistered_matrices, unregistered_parameters, without_hidden_parameters
 from ..sensors.spinning import running_threads, wait_until_asleep
 from ..step.step import Metric, Stage, Step
 from ..workloads.work import Forward
@@ -85,16 +77,12 @@ class Measure(Task):
         return self.needs
 
     def depends_on_backend(self, setup: Setup) -> bool:
-        if isinstance(self.metric, Size):
-            return setup.backend.may_change_weights and not setup.workload.trains
         return self.metric.depends_on_backend(setup)
 
     def announce(self, sessions: Sequence[Session]) -> None:
         sessions[0].metrics.append(self.metric)
 
     def _step(self, session: Session) -> AbstractContextManager[Step]:
-        if isinstance(self.metric, Size):
-            return _sized(session, self.depends_on_backend(session.setup))
         if self.needs_for(session.model) == "placed":
             return session.placed()
         return self.metric.step_from(session)
@@ -106,8 +94,6 @@ class Measure(Task):
         return record if self.needs == "model" else session.subject.qualified(step, record)
 
     def complete(self, sessions: Sequence[Session], record: Any) -> Record | None:
-        if isinstance(self.metric, Size):
-            return _size_after_a_call(sessions[0], record)
         return self.metric.revise(sessions[0], record)
 
 
@@ -119,53 +105,6 @@ class MeasureUncalled(Measure):
 
     def complete(self, sessions: Sequence[Session], record: Any) -> Record | None:
         return None
-
-# %% ../../nbs/engine/07_tasks.ipynb #4955e52d
-def _has_converted(session: Session) -> bool:
-    "Prepare the backend. If it fails, the model's own size will do, unless it was to lower the precision."
-    backend = session.subject.options.setup.backend
-    inputs = session.subject.inputs
-    try:
-        with session.warm():
-            return True
-    except BenchmarkError as error:
-        if not backend.rounds_to:
-            return False
-        if inputs.args or inputs.kwargs:
-            raise
-        way_out = 'Use `benchmark(model, x, backend=..., metrics="size")`.'
-        raise BenchmarkError(f"{backend} needs a sample to make its weights. {way_out}") from error
-
-
-def _sized(session: Session, depends_on_backend: bool) -> AbstractContextManager[Step]:
-    "A step that has gone no further than the size needs."
-    subject = session.subject
-    if depends_on_backend and _has_converted(session):
-        return session.warm()
-    may_call = (subject.inputs.args or subject.inputs.kwargs) and not subject.options.setup.workload.trains
-    if may_call and (unregistered_parameters(subject.model) or unregistered_matrices(subject.model)):
-        return session.eager()
-    return session.at("model")
-
-
-def _size_after_a_call(session: Session, record: SizeRecord) -> SizeRecord | None:
-    "A better size, if a call loads weights or uses some that were not found. A model that seems to have none is asked."
-    inputs = session.subject.inputs
-    if record.num_params == 0 and (inputs.args or inputs.kwargs) and not session.has_failed():
-        with suppress(Exception), session.placed() as step:  # a size does not depend on a call's success
-            if "warm" not in session.stages:
-                step.call()
-            coverage_of(step)
-    placed = session.reached("placed")
-    if not placed or isinstance(session.subject.model, ModelFile):
-        return None
-    step = placed
-    if saw_hidden_parameters(step):
-        return without_hidden_parameters(record)
-    if count_parameter_tensors(step.model) > step.known(count_parameter_tensors):
-        with session.at("model") as uncalled:
-            return Size().measure(uncalled)
-    return None
 
 # %% ../../nbs/engine/07_tasks.ipynb #bea3bcee
 class Answer(Task):

@@ -37,9 +37,11 @@ from ..preserve import Undo
 from ...sensors.host_memory import free_bytes
 
 # %% ../../../nbs/engine/isolation/13_watch.ipynb #f072ca74
-def _missing_op(failure: Failed) -> Unsendable | None:
+def _missing_op(event: Event) -> Unsendable | None:
     "The refusal of a job that failed, in torch's own words, for lack of an op that the caller has."
-    missing = re.search(r"'_OpNamespace' '(\w+)' object has no attribute '(\w+)'", failure.reason)
+    if not isinstance(event, Failed):
+        return None
+    missing = re.search(r"'_OpNamespace' '(\w+)' object has no attribute '(\w+)'", event.reason)
     if not (missing and hasattr(getattr(torch.ops, missing[1]), missing[2])):
         return None
     return Unsendable(
@@ -69,7 +71,7 @@ class _Inbox:
             self.warnings.append(message)
         elif isinstance(message, Unsendable | NoRoom):
             self.refusal = message
-        elif isinstance(message, Failed) and (refusal := _missing_op(message)):
+        elif refusal := _missing_op(message):
             self.refusal = refusal
         else:
             self._pass_on(message)
@@ -230,7 +232,9 @@ def _wait_for(watches: Sequence[_Watch]) -> None:
                 continue
             if is_partner_lost:
                 watch.kill(Failed(None, "failed", PARTNER_LOST))
-            elif watch not in waiting and (cause := _reason_to_kill(watch)):
+            elif watch in waiting:
+                continue
+            elif cause := _reason_to_kill(watch):
                 watch.kill(cause)
         # A short job is looked at often, so that the wait adds about 5% to it.
         time.sleep(min(0.002 + (time.monotonic() - started_s) / 20, _SLOWEST_POLL_S))
