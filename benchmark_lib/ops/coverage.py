@@ -90,7 +90,6 @@ def _key(step: Step) -> Hashable:
 
 def remember_coverage(step: Step, coverage: Coverage) -> None:
     "Keep what a call that was made for another purpose has shown."
-    step.memo.coverage[step.feed.index, step.work.forward is None] = coverage
     step.once(_key(step), lambda: coverage)
 
 
@@ -100,9 +99,7 @@ def _witnessed(step: Step) -> Coverage:
     try:
         call = fresh_call(step)
         witness = Witness(step, step.sample)
-        coverage = witness.coverage(trace(call, witness.observers(), functions=not needs_fused_path(step.sample)))
-        remember_coverage(step, coverage)
-        return coverage
+        return witness.coverage(trace(call, witness.observers(), functions=not needs_fused_path(step.sample)))
     except (RuntimeError, AssertionError):  # a model that cannot be traced has failed to be counted already
         return Coverage()
 

@@ -86,9 +86,7 @@ def test_an_op_without_a_formula_makes_the_floor_a_bound():
 
 
 @pytest.mark.parametrize(("name", "product"), [("plain int8", integer_product), ("float8", float8_product)])
-def test_products_in_eight_bits_have_ceilings_of_their_own(name, product, monkeypatch):
-    monkeypatch.setattr("benchmark_lib.questions.diagnose.ceilings._SIDES", (128,))
-    monkeypatch.setattr("benchmark_lib.questions.diagnose.diagnose._CEILINGS", {})
+def test_products_in_eight_bits_have_ceilings_of_their_own(name, product):
     found = bl.diagnose(lambda x: product(x, x)(), torch.ones(32, 32), isolate=False, **BRIEF)
     rates = {dtype: gflops for dtype, _, gflops in found.ceilings.matmuls}
     assert found.ops["macs"].sum() == 32**3 and found.ceilings.gflops == rates[name]
