@@ -138,7 +138,8 @@ def _run(job: Job, partner: Job | None, options: Options, progress: Progress, ea
     if options.policy.strict and any(record.status not in ("ok", "skipped") for record in earlier.records.values()):
         return _Outcome()
     if partner:
-        partner = replace(partner, device=job.device, imports=job.imports)
+        imports = {*job.imports, *(name for task in partner.tasks for name in task.imports)}
+        partner = replace(partner, device=job.device, imports=imports)
     return launch(job, options.policy, progress, partner, extra_pass.time_limit_s(job.device))
 
 # %% ../nbs/02_runner.ipynb #83c314c2
