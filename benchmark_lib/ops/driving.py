@@ -35,7 +35,7 @@ def full_batches(step: Step, every_size: bool = False) -> tuple[Feed, ...]:
 # %% ../../nbs/ops/20_driving.ipynb #5070d05c
 def closed_loop_of(step: Step) -> ClosedLoop:
     "The driver of a step whose workload has no arrivals."
-    return step.once((closed_loop_of, step.work, step.feeds), lambda: ClosedLoop(step))
+    return step.facts.once((closed_loop_of, step.work, step.feeds), lambda: ClosedLoop(step))
 
 
 def open_loop_of(step: Step) -> OpenLoop:
@@ -43,7 +43,7 @@ def open_loop_of(step: Step) -> OpenLoop:
     arrivals = step.options.setup.workload.arrivals
     assert arrivals
     key = (open_loop_of, step.work, step.feeds)
-    return step.once(key, lambda: OpenLoop(step, arrivals, _request_kinds(step, arrivals)))
+    return step.facts.once(key, lambda: OpenLoop(step, arrivals, _request_kinds(step, arrivals)))
 
 
 def driver_of(step: Step) -> Driver:

@@ -206,13 +206,6 @@ class Speed(Metric):
             device_ms, notes = _device_time(step, record.p50_ms)
         return replace(record, device_ms=device_ms, notes=(*kept, *notes))
 
-    def complete(self, step: Step, record: SpeedRecord) -> SpeedRecord | None:
-        kept = [note for note in record.notes if code_of(note) != _NOT_PROFILED.code]
-        if len(kept) == len(record.notes):
-            return None
-        device_ms, notes = _device_time(step, record.p50_ms)
-        return replace(record, device_ms=device_ms, notes=(*kept, *notes))
-
 # %% ../../nbs/profilers/02_speed.ipynb #d442935a
 KEPT_SAMPLES = 4000
 NOT_PROFILED = _NOT_PROFILED

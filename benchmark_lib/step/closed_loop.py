@@ -16,7 +16,7 @@ from functools import partial
 from ..base.notes import Note
 from ..sensors.contention import Contention
 from ..sensors.yardstick import Yardstick
-from .sources import Source, shuffled
+from .sources import Source, shuffled, source_of
 from .step import Step
 from .timeline import Driver, Meter, Timeline, heard
 from .timing import Timer, sample_until_tight, warm_up
@@ -24,7 +24,7 @@ from .timing import Timer, sample_until_tight, warm_up
 # %% ../../nbs/step/09_closed_loop.ipynb #22373e04
 def count_as_warm_up(step: Step, latency_s: float) -> None:
     "Tell of a long call after the first, which was made for another purpose."
-    step.once(count_as_warm_up, lambda: latency_s)
+    step.facts.once(count_as_warm_up, lambda: latency_s)
 
 
 def _warm_each_shape(step: Step, limit_s: float) -> None:
@@ -44,7 +44,7 @@ def _warmed_latency_s(step: Step, timer: Timer, limit_s: float) -> float:
         return min(timer.exactly(effort.warmup), default=step.first.length_ms / 1e3)
     if len(step.feeds) > 1:
         _warm_each_shape(step, effort.max_time)
-    latency_s: float | None = step.known(count_as_warm_up) or step.memo.later_call_s
+    latency_s: float | None = step.facts.known(count_as_warm_up)
     if latency_s:
         return latency_s
     return warm_up(timer, limit_s, warm_for_s=time.perf_counter() - step.first.ended_s)
@@ -135,7 +135,7 @@ class ClosedLoop(Driver):
     def __init__(self, step: Step, clock: Callable[[], float] | None = None) -> None:
         self.step = step
         self.clock = clock or time.perf_counter
-        self.source = step.source()
+        self.source = source_of(step.work, step.feeds)
         self.timer = Timer(self.source.call, self.clock, self.source.before_each, step.heartbeat)
         self.is_started = False
         self.is_steadied = False  # whether malloc keeps what is freed

@@ -19,6 +19,7 @@ from ..options import MAX_TIME_S
 from ..sensors.contention import Contention
 from .queueing import Traffic
 from .served import Served
+from .sources import source_of
 from .step import Step, survey
 from .timeline import Driver, Meter, Timeline, heard
 from .timing import warm_up
@@ -113,7 +114,7 @@ class OpenLoop(Driver):
         self.arrivals = arrivals
         self.kinds = kinds  # for each sample; those of one kind can share a call
         self.is_steadied = step.steady_malloc()
-        self.source = step.source()
+        self.source = source_of(step.work, step.feeds)
         self.notes = [_NOT_JOINED] if arrivals.max_batch > 1 and ALONE in kinds else []
         self.timeline: Timeline | None = None
         _warm(step, arrivals, kinds)

@@ -20,6 +20,7 @@ from benchmark_lib.ops.counting import MacCounter
 from benchmark_lib.ops.formulas import formula_for
 from benchmark_lib.profilers import memory, speed
 from benchmark_lib.runtimes import onnx
+from benchmark_lib.runtimes.backend import Target
 from benchmark_lib.sensors import kineto
 from benchmark_lib.step.step import Step
 from benchmark_lib.step.trace import trace
@@ -170,14 +171,10 @@ def test_a_model_on_two_cards_is_unsupported():
     ("kinds", "expected", "notes"), [(set(), {"use_tf32": 0}, 0), ({"conv"}, {}, 1), ({"conv", "matmul"}, {}, 0)]
 )
 def test_onnx_runtime_keeps_its_own_tf32_unless_torchs_is_all_off(kinds, expected, notes, monkeypatch, tmp_path):
-    runtime, device = mock.MagicMock(), torch.device("cuda:1")
-    runtime.InferenceSession().get_providers.return_value = ["CUDAExecutionProvider"]
-    monkeypatch.setattr(onnx, "_onnxruntime", lambda: runtime)
-    monkeypatch.setattr(onnx, "tf32_kinds", lambda place: kinds)
-    onnx._open_session(tmp_path, "CUDAExecutionProvider", device)
-    ((_, options),) = runtime.InferenceSession.call_args.kwargs["providers"]
-    assert options == {"device_id": 1, **expected}
-    assert len(onnx._precision_notes("CUDAExecutionProvider", device)) == notes
+    monkeypatch.setattr(onnx, "tf32_kinds", lambda device: kinds)
+    backend, target = bl.OnnxRuntime(), Target(torch.device("cuda:1"))
+    assert backend.loader(target).keywords["options"] == {"device_id": 1, **expected}
+    assert [note.code for note in backend.describe(tmp_path, target)[1]] == ["runtime_tf32"] * notes
 
 
 def plain_backward_macs(module, x):
