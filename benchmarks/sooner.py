@@ -1,5 +1,6 @@
 """How long the large jobs take, and where their time goes. Name parts to run only those."""
 
+import random
 import statistics
 import sys
 import tempfile
@@ -16,9 +17,10 @@ from comparing import X, chain
 from torch import nn
 
 import benchmark_lib as bl
-from benchmark_lib.questions.compare.race import Runner
+from benchmark_lib.extend import Step
+from benchmark_lib.questions.compare.turns import Turns
 from benchmark_lib.sensors.spinning import Pools
-from benchmark_lib.step.timing import Timer
+from benchmark_lib.step.closed_loop import ClosedLoop
 
 
 def timed(work):
@@ -82,12 +84,16 @@ def spinning() -> None:
         bl.measure_speed(model, shipping.X, backend=bl.OnnxRuntime(keep=(file := Path(folder, "model.onnx"))))
         calls = {"Eager": partial(model, shipping.X), "ONNX Runtime": plain_loop.onnx(shipping.X.shape, file)}
     for how, turn in (("without", lambda _: nullcontext(False)), ("with", Pools().turn)):
-        runners = [Runner(Timer(call)) for call in calls.values()]
+        loops = [ClosedLoop(Step.of(call)) for call in calls.values()]
+        for loop in loops:
+            loop.start()
+        candidates = [Turns(loop.turn, expected_s=0.002) for loop in loops]
+        lots = random.Random()
         for index in [0, 0, 1, 1] * 100:
             with turn(index) as has_waited:
-                runners[index].take_turn(3, has_waited)
-        for name, runner in zip(calls, runners, strict=True):
-            bias = statistics.median(np.divide(runner.rounds_s[::2], runner.rounds_s[1::2])) - 1
+                candidates[index].take(3, lots, has_waited)
+        for name, turns in zip(calls, candidates, strict=True):
+            bias = statistics.median(np.divide(turns.typical_s[::2], turns.typical_s[1::2])) - 1
             row(f"{name} after the other runtime, {how} waiting for its threads", f"{bias:+.0%}", "")
 
 

@@ -24,11 +24,11 @@ import benchmark_lib as bl
 from benchmark_lib.base.progress import Progress
 from benchmark_lib.engine.subject import Subject
 from benchmark_lib.options import Options
-from benchmark_lib.questions.tune.catalog import RECIPES
-from benchmark_lib.questions.tune.compilers import Compiled
-from benchmark_lib.questions.tune.recipe import Case, Variant
+from benchmark_lib.profilers.speed import Speed
 from benchmark_lib.questions.tune.search import Search
+from benchmark_lib.questions.tune.techniques import TECHNIQUES, Compiled, FewerThreads
 from benchmark_lib.questions.tune.trials import Trials
+from benchmark_lib.questions.tune.variant import Case, Variant
 
 EXAMPLES, TIMED, MAX_DROP = 400, 24, 0.03
 PARTS = "plot", "acting", "music", "ending", "dialogue", "pacing", "camera work"
@@ -83,19 +83,23 @@ def plain_speedup(model, tuned, data) -> float:
     return statistics.median([pass_s(model) / pass_s(tuned) for _ in range(8)][1:])
 
 
-def exhaustive(model, samples, score, wishes, is_quick: bool) -> tuple[Search, float]:
-    """Every blend, scored in full. Fewer threads are tried on the best alone, which makes this search shorter."""
-    subject, start_s = Subject.of(model, samples, Options()), time.perf_counter()
-    (trials := Trials(subject, case := Case(model, subject.samples), [], score, Progress(False))).try_original()
-    able, search = [recipe for recipe in RECIPES if not recipe.obstacle(case)], Search(trials, wishes, float("inf"))
+def exhaustive(model, samples, score, requirements, is_quick: bool) -> tuple[Search, float]:
+    """Every variant, scored in full. Fewer threads are tried on the best alone, which makes this search shorter."""
+    start_s = time.perf_counter()
+    subject = Subject.of(model, samples, Options())
+    case = Case(model, subject.samples)
+    trials = Trials(subject, case, [Speed()], score, Progress(False))
+    search = Search(trials, requirements, figures=[], deadline_s=float("inf"))
     if is_quick:
-        trials.try_blend(Variant((Compiled(),)))
+        trials.attempt(Variant((Compiled(),)))
         return search, time.perf_counter() - start_s
-    threads, others = ([r for r in able if bool(r.threads(case)) == wanted] for wanted in (True, False))
-    for recipes in (group for size in (1, 2, 3) for group in itertools.combinations(others, size)):
-        if all(Variant(recipes[:index]).takes(recipe) for index, recipe in enumerate(recipes)):
-            trials.try_blend(Variant(recipes))
-    trials.try_blend(Variant((*threads, *search.leader().blend.recipes)))
+    able = [technique for technique in TECHNIQUES if not technique.obstacle(case)]
+    threads = [technique for technique in able if isinstance(technique, FewerThreads)]
+    others = [technique for technique in able if technique not in threads]
+    for group in (group for size in (1, 2, 3) for group in itertools.combinations(others, size)):
+        if all(Variant(group[:index]).takes(technique) for index, technique in enumerate(group)):
+            trials.attempt(Variant(group))
+    trials.attempt(Variant((*threads, *search.leader().variant.techniques)))
     return search, time.perf_counter() - start_s
 
 
@@ -111,8 +115,8 @@ def report(label: str, is_quick: bool) -> None:
         reported, plain = decision.comparison.speedup(decision.name).value, plain_speedup(model, tuned, seen[:TIMED])
         drop = 1 - statistics.fmean(scorer(model, unseen, judge)(tuned))
     with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
-        search, all_s = exhaustive(model, samples, score, decision.wishes, is_quick)
-    best, speedups = search.leader(), {name: trial.speedup.value for name, trial in search.done.items()}
+        search, all_s = exhaustive(model, samples, score, decision.requirements, is_quick)
+    best, speedups = search.leader(), {name: trial.speedup.value for name, trial in search.trials.done.items()}
     print(speedups, file=sys.stderr)
     behind = 1 - speedups.get(decision.name, reported) / best.speedup.value
     header(label, "Measured", "Target")
@@ -121,7 +125,7 @@ def report(label: str, is_quick: bool) -> None:
     if is_quick:
         row("Time", f"{tune_s:.0f} s", "")
     else:
-        row(f"Behind the best of {len(speedups) - 1}, {best.blend.name}", f"{behind:.0%}", target("10%", behind <= 0.1))
+        row(f"Behind the best of {len(speedups) - 1}, {best.name}", f"{behind:.0%}", target("10%", behind <= 0.1))
         row("Time, and that of trying all", f"{tune_s:.0f} s, {all_s:.0f} s", target("a third", tune_s <= all_s / 3))
     row("`apply` in a plain loop", f"{plain:.2f}x", target("10%", abs(plain / reported - 1) <= 0.1))
     row("Drop on unseen examples", f"{drop:.3f}", target(f"{MAX_DROP}", drop <= MAX_DROP))

@@ -24,8 +24,8 @@ def test_it_imports_and_measures_without_them(run_script, tmp_path):
         import torch
         import benchmark_lib as bl
         from benchmark_lib.core import has_eager_int8, is_quantized
-        from benchmark_lib.questions.tune.conversions import TorchInt8
-        from benchmark_lib.questions.tune.recipe import Case
+        from benchmark_lib.questions.tune.techniques import TorchInt8
+        from benchmark_lib.questions.tune.variant import Case
 
         assert all(getattr(bl, name) for name in bl.__all__) and not has_eager_int8()
         model, x = torch.nn.Sequential(torch.nn.Linear(8, 4)), torch.ones(2, 8)

@@ -64,9 +64,9 @@ def test_a_batch_sweep_beside_a_model_that_fills_the_card():
 
 def test_tune_needs_room_for_the_original_and_one_candidate(monkeypatch):
     from benchmark_lib.questions.tune import tune
-    from benchmark_lib.questions.tune.conversions import Bf16
+    from benchmark_lib.questions.tune.techniques import Half
 
-    monkeypatch.setattr(tune, "RECIPES", [Bf16()])
+    monkeypatch.setattr(tune, "TECHNIQUES", [Half("bf16")])
     decision = bl.tune(Fills(0.35), X, max_time=900)
     assert decision.comparison.results["bf16"].speed["cuda"].status == "ok"
 

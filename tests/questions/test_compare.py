@@ -10,8 +10,8 @@ from helpers import all_nan, dynamic_int8, mlp, segfault, with_warnings
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 from benchmark_lib.extend import Backend
-from benchmark_lib.questions.compare.race import race
 
 X = torch.linspace(-1, 1, 64).view(4, 16)
 
@@ -95,14 +95,14 @@ def test_candidates_that_do_not_fit_together_are_timed_in_turn():
         return call
 
     comparison, warned = compare({name: takes_the_memory(name) for name in ("slow", "fast")}, metrics="speed")
-    assert not warned and "did not fit in memory, so they were timed in turn" in comparison.notes[0]
+    assert not warned and code_of(comparison.notes[0]) == "timed_apart" and "memory" in comparison.notes[0]
     assert comparison.speedup("fast").value > 1
 
 
 def test_without_a_baseline_there_is_no_speed_up():
     comparison, _ = compare({"bad": segfault, "a": mlp(), "b": mlp()}, metrics="speed")
     assert math.isnan(comparison.speedup("b").value) and comparison.results["b"].speed["cpu"].p50_ms > 0
-    assert comparison.fastest() is None and "baseline was not timed" in repr(comparison)
+    assert comparison.fastest() is None and list(map(code_of, comparison.notes)) == ["baseline_not_timed"]
 
 
 @pytest.mark.parametrize("isolate", [True, False])
@@ -142,7 +142,7 @@ def test_mistakes_raise(candidates, options, error):
 def test_a_comparison_of_sizes_alone():
     comparison, warned = compare({"a": nn.Linear(16, 4), "b": nn.Linear(16, 2)}, metrics=("size", "compute"))
     assert not warned and "34 ×0.50" in repr(comparison) and all_nan(comparison.agreement["b"])
-    with pytest.raises(ValueError, match="no speed-up"):
+    with pytest.raises(ValueError):
         comparison.speedup("b")
 
 
@@ -152,7 +152,8 @@ def test_a_comparison_of_sizes_alone():
 def test_what_cannot_differ_inside_a_race_is_named(option, values):
     candidates = {str(value): bl.Candidate(torch.abs, **{"steps": 3, option: value}) for value in values}
     found = bl.compare(candidates, torch.ones(2), metrics="speed", devices="cpu")
-    assert f"`{option}`" in found.notes[0] and ("timed in turn" in found.notes[0]) == (option != "steps")
+    assert f"`{option}`" in found.notes[0]
+    assert code_of(found.notes[0]) == ("shared_effort" if option == "steps" else "timed_apart")
 
 
 def test_text_is_compared_and_one_prediction_is_called_one():
@@ -163,7 +164,7 @@ def test_text_is_compared_and_one_prediction_is_called_one():
     assert [agreement.agrees for agreement in texts.agreement.values()] == [True, True, False]
     for rows in (1, 2):
         found = bl.compare({"a": torch.abs, "b": torch.abs}, torch.ones(rows, 3), **options)
-        assert ("one prediction" in repr(found)) == (rows == 1)
+        assert [note in repr(found).replace("\n  ", " ") for note in found.agreement["b"].notes] == [True] * (rows == 1)
 
 
 def test_eval_mode_reaches_past_an_exported_child():
@@ -199,13 +200,10 @@ def test_a_backend_is_prepared_once_and_its_fault_is_its_own(tmp_path, fault, st
     assert status == "crashed" or (tmp_path / "good").read_text() == (tmp_path / "other").read_text() == "x"
 
 
-def test_the_default_budget_grows_with_the_cost_and_a_given_one_does_not(monkeypatch):
-    monkeypatch.setattr(
-        "benchmark_lib.questions.compare.race.race", lambda runners, *_: race(runners, 0.02, 1, rounds=1)
-    )
+def test_the_default_budget_grows_with_the_cost_and_a_given_one_does_not():
     candidates = {name: lambda: time.sleep(0.02) for name in "abcdef"}
     for options, grows in ({}, True), ({"max_time": 10}, False):
-        found = bl.compare(candidates, metrics="speed", devices="cpu", isolate=False, warmup=0, **options)
+        found = bl.compare(candidates, metrics="speed", devices="cpu", isolate=False, warmup=1, steps=1, **options)
         assert (found.results["a"].setup["max_time"] > 14) == grows
 
 

@@ -2,14 +2,14 @@
 
 import math
 import random
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from scipy.signal import lfilter
 
 from benchmark_lib.base.stats import interval_over_runs, median_half_width, paired_drop
-from benchmark_lib.questions.compare import race as racing
+from benchmark_lib.questions.compare.speedups import settle
+from benchmark_lib.questions.compare.turns import Rounds, Turns
 from benchmark_lib.step.timing import Timer, sample_until_tight
 
 TRIALS, TOLERANCE, CALL_S = 400, 0.02, 0.01
@@ -47,20 +47,18 @@ def timers(rng, noise, factors, drifts):
     return [timer(factor) for factor in factors]
 
 
-@pytest.fixture(autouse=True)
-def seeded_turns(monkeypatch):
-    shuffler = random.Random(0)
-    monkeypatch.setattr(racing.random, "Random", lambda: shuffler)
-    monkeypatch.setattr(racing.Pools, "turn", lambda *_: nullcontext(False))
+def turns_of(timer):
+    return Turns(lambda calls, untimed: timer.exactly(untimed + calls)[untimed:], expected_s=CALL_S)
 
 
 @pytest.mark.parametrize("noise", NOISES)
 @pytest.mark.parametrize(("ratio", "rounds"), [(1, 20), (1 + TOLERANCE, None), (1.06, None)])
 def test_a_speed_up_is_covered_however_often_it_is_looked_at(noise, ratio, rounds):
-    rng, covered, wrong = np.random.default_rng(0), 0, 0
+    rng, lots, covered, wrong = np.random.default_rng(0), random.Random(0), 0, 0
     for _ in range(TRIALS):
-        runners = [racing.Runner(timer) for timer in timers(rng, NOISES[noise], (1, ratio), drifts=True)]
-        found = racing.race(runners, TOLERANCE, limit_s=10, rounds=rounds)[1]
+        pair = timers(rng, NOISES[noise], (1, ratio), drifts=True)
+        turns = Rounds([*map(turns_of, pair)], limit_s=10, steps=rounds, clock=pair[0].clock, lots=lots)
+        _, found = settle(turns, candidates=2, tolerance=TOLERANCE)
         covered += found.low <= 1 / ratio <= found.high
         wrong += found.verdict not in ("inconclusive", "slower" if ratio > 1.05 else "same" if ratio == 1 else "")
     assert covered >= 0.93 * TRIALS and wrong <= 0.05 * TRIALS

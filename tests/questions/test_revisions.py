@@ -12,8 +12,9 @@ import pytest
 from helpers import with_warnings
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 from benchmark_lib.cli.commands import main
-from benchmark_lib.data.judgements import Speedup
+from benchmark_lib.questions.compare.schedules import Timed
 from benchmark_lib.questions.revisions import revisions, untracked
 
 BENCH = """
@@ -183,7 +184,7 @@ def test_a_new_bench_file_untracked_weights_samples_and_a_submodule(repository, 
     """
     write({"bench.py": bench, "data/rows": "2", "more.txt": "1"})
     found, warned = diff(steps=12)
-    assert not warned and "bench.py is new" in found.notes[1] and found.agreement["head"].agrees
+    assert not warned and code_of(found.notes[1]) == "new_build_file" and found.agreement["head"].agrees
     for result in found.results.values():
         assert result.by_shape()["calls"].tolist() == [4, 4, 4] and result.setup["precision"] == "bf16"
 
@@ -201,9 +202,9 @@ def test_a_side_that_does_not_import_is_named_and_fails_the_check(tmp_path):
 
 @pytest.mark.parametrize(("fault", "status"), [("os.abort()", "crashed"), ("time.sleep(99)", "timeout")])
 def test_a_side_that_dies_in_its_turn_takes_nothing_with_it(fault, status):
-    in_a_duel = "any(frame.name == '_take_turns' for frame in __import__('traceback').extract_stack())"
+    in_its_turn = "any(frame.name == '_follow' for frame in __import__('traceback').extract_stack())"
     commit({"bench.py": BENCH, "net.py": net()})
-    write({"net.py": net(extra=f"if {in_a_duel}: {fault}")})
+    write({"net.py": net(extra=f"if {in_its_turn}: {fault}")})
     found, warned = diff(timeout=5)
     speed = found.results["head"].speed["cpu"]
     assert speed.status == status and len(warned) == 1 and found.results["head"].compute.macs == 512
@@ -261,7 +262,7 @@ def sized(finding_width, forward="pass"):
 @pytest.fixture
 def widths(monkeypatch):
     """Compare without the timing in turns, and give each side's count of parameters."""
-    monkeypatch.setattr(revisions, "_time_on", lambda *_: Speedup())
+    monkeypatch.setattr(revisions, "in_pairs", lambda base, head, *_: Timed([base, head]))
 
     def run(**options):
         run.found, warned = diff(metrics="size", max_time=0.01, **options)
@@ -330,7 +331,7 @@ def test_each_side_makes_its_own_cache_and_shares_the_weights(folder, tested, wi
     commit({"bench.py": sized(CACHING.format(folder=folder, tested=tested)), "config.py": "WIDTH = 2"})
     write({"config.py": "WIDTH = 30", "cache/width": "7", "../extensions/width": "7", "weights.txt": "100"})
     assert widths() == [102, 130] and Path("cache/width").read_text() == "7"
-    assert ("made its own cache" in widths.found.notes[-1]) == (folder == "'cache'")
+    assert (code_of(widths.found.notes[-1]) == "own_cache") == (folder == "'cache'")
 
 
 @pytest.mark.parametrize(("xdg_cache", "tested"), [("caches", "cache.parent"), ("elsewhere", "cache")])

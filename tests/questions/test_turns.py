@@ -11,9 +11,11 @@ import pytest
 import torch
 
 import benchmark_lib as bl
-from benchmark_lib.questions.compare.race import Runner, race
+from benchmark_lib.extend import Step
+from benchmark_lib.questions.compare.speedups import settle
+from benchmark_lib.questions.compare.turns import Rounds, Turns
 from benchmark_lib.sensors.spinning import Pools, running_threads
-from benchmark_lib.step.timing import Timer
+from benchmark_lib.step.closed_loop import ClosedLoop
 
 
 @pytest.mark.parametrize("period", [2, 3, 4, 11])
@@ -24,11 +26,12 @@ def test_timed_calls_meet_a_regular_stall_as_often_as_any_others(period, after_a
     def call():
         now_s[0] += 0.001 if next(numbers) % period else 0.7
 
-    runner = Runner(Timer(call, clock=lambda: now_s[0]), lots=random.Random(0))
-    runner.latency_s = lambda: 0.001
+    loop = ClosedLoop(Step.of(call), clock=lambda: now_s[0])
+    loop.start()
+    lots = random.Random(0)
     for _ in range(2000):
-        runner.take_turn(2, after_a_wait)
-    assert statistics.fmean(length_s > 0.5 for length_s in runner.samples_s) == pytest.approx(1 / period, rel=0.2)
+        Turns(loop.turn, expected_s=0.001).take(2, lots, after_a_wait)
+    assert statistics.fmean(length_s > 0.5 for length_s in loop.latencies_s) == pytest.approx(1 / period, rel=0.2)
 
 
 def test_the_throughput_in_a_comparison_has_the_true_share_of_stalls():
@@ -47,17 +50,13 @@ def test_the_throughput_in_a_comparison_has_the_true_share_of_stalls():
 def test_turns_grow_where_each_must_wait(steps):
     now_s = [0.0]
 
-    def call():
-        now_s[0] += 0.001
+    def make_calls(calls, untimed):
+        now_s[0] += 0.001 * (calls + untimed)
+        return [0.001] * calls
 
-    class Waiting(Pools):
-        def turn(self, model):
-            return nullcontext(True)
-
-    runners = [Runner(Timer(call, clock=lambda: now_s[0])) for _ in range(2)]
-    race(runners, 0.02, limit_s=10, rounds=steps, pools=Waiting())
-    calls = len(runners[1].samples_s)
-    assert calls > 2 * len(runners[1].rounds_s) and calls == (steps or calls)
+    _, other = pair = [Turns(make_calls, expected_s=0.001) for _ in range(2)]
+    settle(Rounds(pair, 10, steps, wait_for_turn=lambda _: nullcontext(True), clock=lambda: now_s[0]), 2, 0.02)
+    assert other.calls > 2 * len(other.typical_s) and other.calls == (steps or other.calls)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows a thread's state")

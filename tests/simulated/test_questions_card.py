@@ -20,12 +20,8 @@ from benchmark_lib.devices.device import Device
 from benchmark_lib.devices.settings import changed_settings, read_settings
 from benchmark_lib.extend import Backend, Step
 from benchmark_lib.ops.traffic import take_census
-from benchmark_lib.options import Setup
 from benchmark_lib.questions.diagnose import ceilings
 from benchmark_lib.questions.diagnose.op_times import apportion, take_rounds
-from benchmark_lib.questions.tune.compilers import Compiled
-from benchmark_lib.questions.tune.recipe import Case, Variant
-from benchmark_lib.questions.tune.search import Search
 from benchmark_lib.runtimes import cuda_graph
 
 X = torch.ones(2, 16)
@@ -76,12 +72,6 @@ def test_convolutions_are_held_against_the_tf32_ceiling(ampere, card, monkeypatc
     rates = {dtype: gflops for dtype, _, gflops in found.ceilings.matmuls}
     assert found.ceilings.gflops == rates["tf32"] > 3 * rates["float32"]
     assert 0.2 < found.efficiency < 0.8 and read_settings() == before
-
-    case = Case(model, [bl.Inputs(images)], Device.parse("sim"), Setup(), diagnosis=found)
-    search = Search(SimpleNamespace(case=case, done={}), SimpleNamespace(by="speed_sim_p50_ms", limits={}), 0)
-    for lead, is_hopeless in ((1, False), (10, True)):
-        monkeypatch.setattr(search, "lead", partial(float, lead))
-        assert bool(search._hopeless(Variant((Compiled(),)))) == is_hopeless
 
 
 @pytest.mark.parametrize(

@@ -66,9 +66,9 @@ def test_a_batch_sweep_has_the_room_beside_one_copy():
 
 def test_tune_needs_room_for_the_original_and_one_candidate(monkeypatch):
     from benchmark_lib.questions.tune import tune
-    from benchmark_lib.questions.tune.conversions import Bf16
+    from benchmark_lib.questions.tune.techniques import Half
 
-    monkeypatch.setattr(tune, "RECIPES", [Bf16()])
+    monkeypatch.setattr(tune, "TECHNIQUES", [Half("bf16")])
     monkeypatch.setattr(tune, "_diagnosis", lambda *_: None)
     decision = bl.tune(Widens(3.5).to("sim"), X, max_time=60)
     assert decision.comparison.results["bf16"].speed["sim"].status == "ok"

@@ -185,7 +185,7 @@ def decide(
         summary=summary,
         reasons=reasons,
         nearest=nearest,
-        wishes=requirements,
+        requirements=requirements,
         device=device,
         notes=notes,
     )

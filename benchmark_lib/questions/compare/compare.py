@@ -6,48 +6,137 @@
 __all__ = ['RACE_TIME_S', 'compare']
 
 # %% ../../../nbs/questions/compare/05_compare.ipynb #3c3ff447
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...base.checks import check_positive
+from ...base.errors import BenchmarkError
+from ...base.notes import Note
 from ...base.progress import Progress
-from ...data.judgements import Speedup
 from ...data.metrics import METRICS
 from ...data.text import FilePath
 from ...engine.metrics import Metrics, parse_metrics
-from ...model.outputs import agreement_of
+from ...engine.subject import Subject
+from ...engine.tasks import Answer, Measure, Ready, Task
 from ...options import Devices, Options, Setup, parse_devices
-from .entrants import Entrant, score_of, with_drop
-from .heats import Heat, obstacle_to_racing, speedups_of
+from ...profilers.speed import Speed
+from .measurement import Measurement, comparison_of, devices_of, report_lost
+from .race import Race
 from .result import Comparison
+from benchmark_lib.questions.compare.schedules import (
+    alone_time_s,
+    interleaved_if_possible,
+    obstacle_to_interleaving,
+    one_after_another,
+)
+from .scoring import Score, check_score
+from .speedups import TOLERANCE
 from ..measure.candidates import Candidate, subject_of
 from ..measure.measure import lists_options
-from ...runner import report_failures
 from ...runtimes.keeping import check_keeps
-from ...workloads.work import Forward
+from ...workloads.work import Forward, Inference
 
 # %% ../../../nbs/questions/compare/05_compare.ipynb #95f8f20a
+_ONE_CALL = {"warmup": 0, "steps": 1}
+
+
+def _run_now(
+    candidate: Measurement, pending: Sequence[Task], tasks: Sequence[Task], progress: Progress, **changes: Any
+) -> Measurement:
+    now = [task for task in tasks if task not in pending]
+    outcome = candidate.run(now, candidate.devices, progress, max_time=alone_time_s(candidate), **changes)
+    return replace(candidate, outcome=outcome, pending=pending)
+
+
+def _may_defer_backend(subject: Subject, candidate: Measurement) -> bool:
+    setup = subject.options.setup
+    if not (subject.has_backend and subject.has_eager):
+        return False
+    if setup.workload.trains:  # in a shared worker, one's training would change the weights before another's first loss
+        return False
+    try:
+        for device in candidate.devices:
+            subject.ensure_supported(device)
+    except BenchmarkError:
+        return False
+    return True
+
+
+def _tried_alone(subject: Subject, candidate: Measurement, will_race: bool, progress: Progress) -> Measurement:
+    tasks = [*map(Measure, candidate.metrics), Answer()]
+    others = [task for task in tasks if task.name != Speed.name]
+    if not will_race or others == tasks:
+        return _run_now(candidate, [], tasks, progress)
+    if _may_defer_backend(subject, candidate):
+        pending = [Ready(), *(task for task in others if task.depends_on_backend(subject.options.setup))]
+        tried = _run_now(candidate, pending, tasks, progress, backend="eager", **_ONE_CALL)
+        if all(record.status in ("ok", "skipped") for record in tried.outcome.records.values()):
+            environment = {**tried.outcome.environment, **subject.versions()}
+            return replace(tried, outcome=replace(tried.outcome, environment=environment))
+    return _run_now(candidate, [task for task in others if task.needs == "timeline"], tasks, progress, **_ONE_CALL)
+
+
+def _first_look(subject: Subject, candidate: Measurement, will_race: bool, progress: Progress) -> Measurement:
+    "`candidate` with all that need not wait for the race."
+    candidate = _tried_alone(subject, candidate, will_race, progress)
+    candidate = replace(candidate, outcome=replace(candidate.outcome, setup=subject.describe()))
+    for device in candidate.devices:
+        speed = candidate.speed_on(device)
+        if speed and speed.status != "ok":
+            candidate = candidate.failed_on(device, speed)
+    if subject.options.policy.strict:
+        report_lost([candidate], strict=True)
+    return candidate
+
+# %% ../../../nbs/questions/compare/05_compare.ipynb #f5b5a5e7
+def _scored(candidate: Measurement, score: Callable[[Any], Any], progress: Progress) -> Measurement:
+    placed = [(device, record) for (_, device), record in candidate.outcome.records.items() if device]
+    working = {device for device, record in placed if record.status == "ok"}
+    devices = [device for device in candidate.devices if device.name in working][:1]
+    if placed and not devices:
+        _, cause = placed[0]
+        return replace(
+            candidate, outcome=candidate.outcome.with_failure([Score(score)], None, cause.status, cause.reason)
+        )
+    scoring = candidate
+    if candidate.options.setup.workload.trains:
+        scoring = candidate.with_options(workload=Inference())
+    return candidate.with_records(scoring.run([Score(score, on_device=bool(devices))], devices, progress).records)
+
+# %% ../../../nbs/questions/compare/05_compare.ipynb #3694574a
 class _Default(float):
     "A number that the user did not choose."
 
 
 RACE_TIME_S = _Default(10.0)
+_ONLY_LOSSES = Note(
+    "A training step's output is its loss, so only the first losses are compared.", "losses_compared", "fact"
+)
 
-# %% ../../../nbs/questions/compare/05_compare.ipynb #f5b5a5e7
-def _check_candidates(candidates: object, score: object) -> None:
+
+def _subjects_of(candidates: object, sample: object, options: Options) -> dict[str, Subject]:
     if not isinstance(candidates, Mapping) or not all(isinstance(name, str) and name for name in candidates):
         raise TypeError("`candidates` must map names to models or Candidates, as in {'float': model, 'int8': other}.")
     if not candidates:
         raise ValueError("`candidates` is empty. The first one is the baseline.")
-    if score is not None and not callable(score):
-        raise TypeError(f"`score` must be a function that takes a model and gives a number, not {score!r}.")
+    subjects = {name: subject_of(entry, sample, options) for name, entry in candidates.items()}
+    models = [entry.model if isinstance(entry, Candidate) else entry for entry in candidates.values()]
+    check_keeps([subject.options.setup.backend for subject in subjects.values()], models)
+    return subjects
 
 
+def _with_own_choices(usual: Measurement, entry: object) -> Measurement:
+    if not isinstance(entry, Candidate):
+        return usual
+    return replace(usual, metrics=entry.metrics or usual.metrics, devices=entry.devices or usual.devices)
+
+# %% ../../../nbs/questions/compare/05_compare.ipynb #b6dcd269
 def compare(
     candidates: Mapping[str, Forward | FilePath | Candidate],  # the first is the baseline
     sample: object = (),  # for each candidate that has none of its own
     *,
-    tolerance: float = 0.02,  # the relative difference in latency that counts as none
+    tolerance: float = TOLERANCE,  # the relative difference in latency that counts as none
     rtol: float | None = None,  # for outputs; by default it follows the precision
     atol: float | None = None,  # by default `rtol` times an output's largest value
     score: Callable[[Any], Any] | None = None,  # your own accuracy of a model: a number, or one for each example
@@ -57,51 +146,39 @@ def compare(
     **kwargs: Any,
 ) -> Comparison:
     "Measure several models, time them against each other, and check that they give the same answers."
-    _check_candidates(candidates, score)
+    check_score(score)
     tolerance = check_positive("tolerance", tolerance)
     options = Options(Setup(rtol=rtol, atol=atol)).updated(max_time=max_time, **kwargs)
-    subjects = {name: subject_of(entry, sample, options) for name, entry in candidates.items()}
-    models = [entry.model if isinstance(entry, Candidate) else entry for entry in candidates.values()]
-    check_keeps([subject.options.setup.backend for subject in subjects.values()], models)
-    usual = parse_metrics(metrics), parse_devices(devices, next(iter(subjects.values())).home())
-    may_grow = max_time is RACE_TIME_S and next(iter(subjects.values())).options.effort == options.effort
-    obstacle, entrants = obstacle_to_racing([*subjects.values()]), list[Entrant]()
-    speedups, notes = {name: dict[str, Speedup]() for name in subjects}, list[str]()
+    subjects = _subjects_of(candidates, sample, options)
+    baseline = next(iter(subjects.values()))
+    usual_metrics = parse_metrics(metrics)
+    usual_devices = parse_devices(devices, baseline.home())
+    found: Sequence[Measurement] = [
+        _with_own_choices(Measurement(name, subjects[name], usual_metrics, usual_devices), entry)
+        for name, entry in candidates.items()
+    ]
+    race = Race(tolerance, may_grow=max_time is RACE_TIME_S and baseline.options.effort == options.effort)
+    obstacle = obstacle_to_interleaving(found)
+    will_race = len(found) > 1 and not obstacle
+    notes: list[str] = []
     with Progress(options.policy.progress) as progress:
-        for name, entry in candidates.items():
-            own = (entry.metrics, entry.devices) if isinstance(entry, Candidate) else (None, None)
-            entrants.append(entrant := Entrant(name, subjects[name], own[0] or usual[0], own[1] or usual[1], progress))
-            entrant.begin(will_race=len(candidates) > 1 and not obstacle)
-            if entrant.subject.options.policy.strict:
-                report_failures(
-                    [(name, entrant.outcome.to_result(name, entrant.metrics, entrant.devices))], strict=True
-                )
-        for device in dict.fromkeys(device for entrant in entrants for device in entrant.devices):
-            for name, speedup in speedups_of(heat := Heat(device, tolerance, may_grow), entrants, obstacle).items():
-                speedups[name][device.name] = speedup
-            notes += heat.notes
-        for entrant in entrants:
-            entrant.end()
-            if score:
-                entrant.outcome.records["score", None] = score_of(entrant, score)
-    outcomes = {entrant.name: entrant.outcome for entrant in entrants}
-    outputs: list[Any] = [outcome.records.pop(("outputs", None)) for outcome in outcomes.values()]
-    if any(subject.options.setup.workload.trains for subject in subjects.values()):
-        notes.append("A training step's output is its loss, so only the first losses are compared.")
-    for entrant in (entrant for entrant in entrants if entrant.subject.options.policy.strict):
-        report_failures([(entrant.name, entrant.outcome)], strict=True)
-    report_failures(outcomes.items(), options.policy.strict)
-    scores: dict[str, Any] = {name: outcome.records["score", None] for name, outcome in outcomes.items() if score}
-    return Comparison(
-        results={e.name: e.outcome.to_result(e.name, e.metrics, e.devices) for e in entrants},
-        speedups=speedups,
-        agreement={
-            name: agreement_of(outputs[0], own, rtol, atol) for name, own in zip(outcomes, outputs, strict=True)
-        },
-        scores={name: with_drop(own, next(iter(scores.values()))) for name, own in scores.items()},
-        tolerance=tolerance,
-        notes=tuple(dict.fromkeys(notes)),
-    )
+        found = [_first_look(subjects[one.name], one, will_race, progress) for one in found]
+        for device in devices_of(found):
+            if will_race:
+                timed = interleaved_if_possible(found, device, race, progress)
+            else:
+                timed = one_after_another(found, device, tolerance, obstacle)
+            found = timed.candidates
+            notes += timed.notes
+        if score:
+            found = [_scored(one, score, progress) for one in found]
+    if any(one.options.setup.workload.trains for one in found):
+        notes.append(_ONLY_LOSSES)
+    for one in found:
+        if one.options.policy.strict:
+            report_lost([one], strict=True)
+    report_lost(found, options.policy.strict)
+    return comparison_of(found, tolerance, notes)
 
 
 lists_options(compare)

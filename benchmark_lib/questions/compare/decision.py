@@ -6,46 +6,56 @@
 __all__ = ['Decision']
 
 # %% ../../../nbs/questions/compare/13_decision.ipynb #eb593e78
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from ...base.report import Report
+from ...data.format import decode, encode
+from ...data.recipe import Recipe
+from .decision_v2 import recipe_from_v2
+from .decision_views import plot_decision, summarize_decision
+from .requirements import Requirements
+from ...views.exportable import Exportable
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
-from dataclasses import asdict, dataclass
-from typing import Any
 
-from ...base.report import Report
-from ...data.format import encode_comparison
-from ...data.recipe import Recipe
-from .decision_v2 import recipe_from_v2
-from .decision_views import plot_decision, summarize_decision
-from .requirements import DecisionData
-from ...views.exportable import Exportable
+    from benchmark_lib.questions.compare.result import Comparison
 
 # %% ../../../nbs/questions/compare/13_decision.ipynb #515fce0a
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Decision(DecisionData, Exportable):
+class Decision(Exportable):
     "Which candidate to ship, and why not each of the others."
 
-    recipe: Recipe | None = None  # from `tune`: how to make the chosen one
-
+    comparison: "Comparison"
+    name: str | None = None  # None if nothing qualifies
+    summary: str = ""
+    reasons: dict[str, str] = field(default_factory=dict)  # for each other candidate
+    nearest: str | None = None  # if nothing qualifies, the one that came closest
+    requirements: Requirements = Requirements()
+    device: str = ""
+    notes: tuple[str, ...] = ()
+    recipe: Recipe | None = None  # this and the next two are from `tune`
+    code: str = ""
+    not_tried: dict[str, str] = field(default_factory=dict)
     _kind = "decision"
 
     def apply(self, model: Any) -> Any:
         "The tuned callable, made from a copy of `model` by following `recipe`."
         if self.name is None:
             raise ValueError(f"There is nothing to apply. {self.summary}")
-        recipe = self.recipe or recipe_from_v2(self.name, self.code, self.device)  # TEMPORARY
-        if not self.code or not recipe:
+        if self.recipe is None:
             raise ValueError(f"Only a decision from `tune` can be applied. Use your own candidate {self.name!r}.")
         from benchmark_lib.runtimes.recipes import apply_recipe  # which needs torch, as loading must not
 
-        return apply_recipe(recipe, model)
+        return apply_recipe(self.recipe, model)
 
     def to_dataframe(self) -> "pd.DataFrame":
         "The comparison's frame, with whether each candidate was `chosen`, and `why_not`."
-        frame: pd.DataFrame = self.comparison.to_dataframe()
-        return frame.assign(chosen=frame["name"] == self.name, why_not=[self.reasons.get(n, "") for n in frame["name"]])
+        frame = self.comparison.to_dataframe()
+        why_not = [self.reasons.get(name, "") for name in frame["name"]]
+        return frame.assign(chosen=frame["name"] == self.name, why_not=why_not)
 
     def plot(self) -> "Figure":
         "Accuracy against latency, with the limits drawn in."
@@ -55,11 +65,27 @@ class Decision(DecisionData, Exportable):
         return [self.plot()]
 
     def _results(self) -> list[Any]:
-        return [self.comparison.results[self.name or self.comparison.baseline]]
+        return [self.comparison.results[self.comparison.baseline if self.name is None else self.name]]
+
+    def _is_empty(self) -> bool:
+        return not self.comparison.results or self.name not in (None, *self.comparison.results)
 
     def _report(self) -> Report:
         return summarize_decision(self)
 
     def _body(self) -> dict[str, Any]:
-        own = {name: value for name, value in vars(self).items() if name != "comparison"}
-        return {"comparison": encode_comparison(self.comparison), "decision": own | {"wishes": asdict(self.wishes)}}
+        return {"comparison": self.comparison._body(), "decision": encode(self, without=("comparison",))}
+
+    @classmethod
+    def _from_body(cls, data: dict[str, Any]) -> "Decision":
+        from benchmark_lib.questions.compare.result import Comparison  # whose `choose` needs this class
+
+        own = data["decision"]
+        comparison = Comparison._from_body(data["comparison"])
+        if "requirements" in own:
+            return decode(cls, own, comparison=comparison)
+        old = decode(cls, own | {"requirements": own.get(_V2_REQUIREMENTS)}, comparison=comparison)
+        return replace(old, recipe=recipe_from_v2(old.name, old.code, old.device)) if old.name and old.code else old
+
+
+_V2_REQUIREMENTS = "wishes"  # their key in a file of version 2, which also has code in place of a recipe

@@ -32,7 +32,7 @@ def _speedup(decision: "Decision", name: str) -> Speedup:
 
 
 def _asked_for(decision: "Decision") -> str:
-    requirements = decision.wishes
+    requirements = decision.requirements
     parts = []
     for key, limit in requirements.limits.items():
         entry = representative(_column(decision, key))
@@ -53,6 +53,12 @@ def _speed_of(decision: "Decision", name: str) -> str:
     return verdict_of(speedup) if speedup.value > 0 else ""
 
 
+def _calls_of(code: str) -> str:
+    "The end of the code, without the functions that it defines, which can run to pages."
+    functions, _, calls = code.rpartition("\n\n\n")
+    return f"# `decision.code` also has the functions that these lines use.\n{calls}" if functions else code
+
+
 def summarize_decision(decision: "Decision") -> Report:
     "The report of a decision."
     found = decision.comparison
@@ -67,7 +73,7 @@ def summarize_decision(decision: "Decision") -> Report:
     conditions = [*describe_setup(baseline.setup), decision.device, describe_run([baseline])]
     remarks.append(Remark("Measured on", " · ".join(condition for condition in conditions if condition)))
     title = f"What to ship: {baseline.setup.get('model', 'the model')}"
-    return Report(title, "", [table], remarks, decision.code, lead=[decision.summary])
+    return Report(title, "", [table], remarks, _calls_of(decision.code), lead=[decision.summary])
 
 # %% ../../../nbs/questions/compare/14_decision_views.ipynb #42faa911
 _LIMIT_COLOUR = "#d55e00"
@@ -76,13 +82,13 @@ _SHADE = {"color": _LIMIT_COLOUR, "alpha": 0.08, "lw": 0}
 
 def _axis_key(decision: "Decision") -> str:
     "The first latency that was asked about, or else the median, or else the figure that decides."
-    for key in [*decision.wishes.limits, decision.wishes.by]:
+    for key in [*decision.requirements.limits, decision.requirements.by]:
         entry = representative(_column(decision, key))
         if entry.metric == "speed" and entry.figure.unit == "ms":
             return key
     median = f"speed_{decision.device}_p50_ms"
     has_speed = any(median in table for table in decision.comparison._tables().values())
-    return median if has_speed else decision.wishes.by
+    return median if has_speed else decision.requirements.by
 
 
 def _points(decision: "Decision", key: str) -> dict[str, tuple[float, float]]:
@@ -104,8 +110,8 @@ def _points(decision: "Decision", key: str) -> dict[str, tuple[float, float]]:
 def _shade_limits(axes: Any, decision: "Decision", key: str) -> None:
     found = decision.comparison
     declared = representative(_column(decision, key)).figure
-    limit = decision.wishes.limits.get(key, math.nan)
-    max_drop = decision.wishes.max_drop
+    limit = decision.requirements.limits.get(key, math.nan)
+    max_drop = decision.requirements.max_drop
     floor = math.nan if max_drop is None else found.scores[found.baseline].value - max_drop
     if math.isfinite(limit):
         axes.axvline(limit, color=_LIMIT_COLOUR, lw=1, label=f"limit of {format_in(declared.unit, limit)}")

@@ -49,7 +49,7 @@ def label_of(entry: Entry) -> str:
 
 def value_of(entry: Entry) -> str:
     "Its value, with its unit."
-    text = format_in(entry.figure.unit, entry.value) + entry.record._mark()
+    text = format_in(entry.figure.unit, entry.value) + entry.mark
     return f"at least {text}" if entry.is_lower_bound else text
 
 
@@ -65,8 +65,10 @@ def _on_violation(violation: Violation) -> Objection:
     if violation.kind == "bound":
         text = " ".join([f"Its {label} figure is only a lower bound.", *entry.record.notes])
         return Objection("unchecked", text, _UNSIZED)
+    if violation.kind == "wrong":
+        return Objection("accuracy", entry.caveats["wrong"], _UNSIZED)
     if violation.kind == "rough":
-        return Objection("calls", f"Its {label} is from too few calls. {entry.record._shortfall(entry.name)}")
+        return Objection("calls", f"Its {label} is from too few calls. {entry.caveats['rough']}")
     if violation.kind != "exceeded" or violation.limit is None:
         return Objection("unchecked", str(violation), _UNSIZED)
     verb = "are" if label.isalnum() and label.endswith("s") else "is"
@@ -157,11 +159,12 @@ def objections(found: "Comparison", name: str, requirements: Requirements, devic
     lost = [record for record in records if record.status not in ("ok", "skipped")]
     if lost and (len(lost) == len(records) or any(record.status == "crashed" for record in lost)):
         return [Objection("failed", f"It did not run ({lost[0].status.replace('_', ' ')}). {lost[0].reason}", math.inf)]
-    limits = {requirements.by: None, **requirements.limits}
-    against = [_on_violation(violation) for violation in violations(found._tables()[name], limits)]
+    against = []
     if objection := _on_accuracy(found, name, requirements.max_drop):
         against.append(objection)
+    limits = {requirements.by: None, **requirements.limits}
     is_judged_by_score = name != found.baseline and requirements.max_drop is not None
-    if not against and not is_judged_by_score:
-        against = [Objection("accuracy", record._flaw(), _UNSIZED) for record in records if record._flaw()]
+    for violation in violations(found._tables()[name], limits, outputs_may_differ=is_judged_by_score):
+        if violation.kind != "wrong" or violation.entry.device == device:  # it will run on no other
+            against.append(_on_violation(violation))
     return sorted(against, key=lambda objection: (not objection.is_proven, -objection.miss))

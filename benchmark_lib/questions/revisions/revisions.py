@@ -11,123 +11,35 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from ...base.checks import check_positive
+from ...base.notes import Note
 from ...base.progress import Progress
-from ...base.stats import RISK, Looks, Timings, interval_over_runs
-from ...data.judgements import Speedup
 from ...data.text import FilePath
-from ...devices.device import Device
-from ...engine.events import PARTNER_LOST
-from ...engine.job import Job
 from ...engine.metrics import Metrics, parse_metrics
-from ...engine.tasks import Answer, Measure, Ready, Task
-from ...model.outputs import agreement_of
 from ...options import Devices, Options, Setup, parse_devices
-from ...profilers.speed import NOT_PROFILED, Speed
-from ..compare.race import is_settled, judge
+from ..compare.measurement import Measurement, comparison_of, report_lost
 from ..compare.result import Comparison
+from ..compare.speedups import TOLERANCE
 from ..measure.measure import lists_options
 from .checkout import commit_of, repository_of
-from .duel import Duel, meeting_place, pooled
+from .fence import Places
 from .own_imports import homes_of
-from .sides import Imports, Side
+from .pairs import in_pairs
+from .sides import Side, measured_alone, shared_libraries
 from .stand_ins import refuse_shared_files, refuse_stand_ins
 from .untracked import READ_ONLY_ADVICE
 from .workspace import Workspace, make_workspaces, prepare_in
-from ...runner import Outcome, report_failures, run_on_devices, run_side_by_side
-from ...step.step import Metric
-from ...workloads.serving import Serving
-
-# %% ../../../nbs/questions/revisions/09_revisions.ipynb #6dbbfdf8
-REVISIONS_TIME_S = 40.0
-_LEAST_PAIRS, _PAIRS_WANTED = 4, 24
-
-
-@dataclass
-class _Version:
-    side: Side
-    workspace: Workspace
-    python: str
-    outcome: Outcome = field(default_factory=Outcome)
-
-    def brief_side(self) -> Side:
-        "The side for a job whose timings are not kept."
-        options = self.side.options
-        return replace(self.side, options=options.updated(max_time=min(options.effort.max_time, 0.3), steps=None))
-
-
-def _duel(
-    versions: dict[str, _Version], duel: Duel, device: Device, imports: set[str], progress: Progress
-) -> dict[str, Any]:
-    with meeting_place() as folder:
-        jobs = {
-            name: Job(
-                own.side,
-                device,
-                [replace(duel, folder=folder, leads=duel.leads == (name == "base"))],
-                imports,
-                own.python,
-            )
-            for name, own in versions.items()
-        }
-        outcomes = run_side_by_side(jobs, versions["base"].side.options, progress)
-    return {name: outcome.records[duel.name, device.name] for name, outcome in outcomes.items()}
-
-
-def _time_on(
-    device: Device, versions: dict[str, _Version], imports: set[str], tolerance: float, progress: Progress
-) -> Speedup:
-    "Head's speed-up, from fresh pairs of processes until it is settled. The outcomes get the timings."
-    effort, parts, ratios = versions["base"].side.options.effort, defaultdict[str, list[Any]](list), list[Timings]()
-    started_s, looks, start_up_s = time.monotonic(), Looks(effort.max_time / 5, effort.max_time), 0.0
-    shares = [len(share) for share in np.array_split(range(effort.steps or 0), _LEAST_PAIRS) if len(share)]
-    while True:
-        # Where a process is slow to start, it is given longer to earn that.
-        length_s = max(effort.max_time / _PAIRS_WANTED, min(start_up_s, effort.max_time / _LEAST_PAIRS) / 2)
-        began_s = time.monotonic()
-        position = sum(len(part.speed.samples_ms) for part in parts["base"])
-        duel = Duel(Path(), len(ratios) % 2 == 0, length_s, shares.pop() if shares else None, position)
-        found = _duel(versions, duel, device, imports, progress)
-        if failed := [(name, record) for name, record in found.items() if record.status != "ok"]:
-            name, cause = min(failed, key=lambda pair: pair[1].reason == PARTNER_LOST)
-            for own in versions.values():
-                del own.outcome.records["speed", device.name]
-                own.outcome.fail([Measure(Speed())], device, cause.status, f"While {name} was timed: {cause.reason}")
-            return Speedup()
-        for name, record in found.items():
-            parts[name].append(record)
-        ratios.append(np.log(np.divide(found["base"].rounds_s, found["head"].rounds_s)))
-        start_up_s, elapsed_s = time.monotonic() - began_s - length_s, time.monotonic() - started_s
-        is_last = not shares if effort.steps else len(ratios) >= _LEAST_PAIRS and elapsed_s >= effort.max_time
-        if is_last or (not effort.steps and len(ratios) >= _LEAST_PAIRS and looks.is_due(elapsed_s)):
-            risk = looks.early_risk if not is_last else RISK if effort.steps else looks.last_risk
-            speedup = judge(*interval_over_runs(ratios, risk), tolerance)
-            if is_last or is_settled(speedup, tolerance):
-                break
-    for name, own in versions.items():  # the two were prepared at the same time, so those figures are from before
-        alone: Any = own.outcome.records["speed", device.name]
-        kept = {
-            key: getattr(alone, key)
-            for key in ("prepare_ms", "first_call_ms", "device_ms")[: 2 + device.is_accelerator]
-        }
-        speed = replace(pooled(parts[name], keeps_all=bool(effort.steps)), **kept)
-        own.outcome.records["speed", device.name] = replace(
-            speed, notes=tuple(n for n in speed.notes if n != NOT_PROFILED)
-        )
-    return speedup
 
 # %% ../../../nbs/questions/revisions/09_revisions.ipynb #0bce664e
 _NEEDED = ["torch", "numpy", "scipy", "psutil", "cloudpickle"]
+_LONGEST_ANSWER_S = 60  # a Python starts within that, even from a network drive
 
 
 def _interpreter(python: FilePath) -> str:
@@ -135,7 +47,8 @@ def _interpreter(python: FilePath) -> str:
     if not (found := shutil.which(os.path.expanduser(python))):
         raise ValueError(f"There is no Python at {os.fspath(python)!r}. Name a program such as .venv/bin/python.")
     asking = f"from importlib.util import find_spec; print('lacks', *(n for n in {_NEEDED} if not find_spec(n)))"
-    answer = subprocess.run([found, "-c", asking], capture_output=True, text=True, timeout=60).stdout.split()
+    done = subprocess.run([found, "-c", asking], capture_output=True, text=True, timeout=_LONGEST_ANSWER_S)
+    answer = done.stdout.split()
     if "lacks" not in answer:
         raise ValueError(f"{found} does not run as Python 3. Name a program such as .venv/bin/python.")
     if lacking := answer[answer.index("lacks") + 1 :]:
@@ -149,10 +62,11 @@ def _interpreters(pythons: Sequence[FilePath] | None) -> list[str]:
     if isinstance(pythons, str) or len(pythons) != 2:
         raise TypeError("`pythons` must be a pair of programs: the base's, and then the head's.")
     found = [*map(_interpreter, pythons)]
-    # Both start afresh, or the bias of the one process that ours are forked from would count for one side alone.
-    return (
-        found if found[0] == found[1] else [os.path.join(os.path.dirname(p), ".", os.path.basename(p)) for p in found]
-    )
+    if found[0] == found[1]:
+        return found
+    # Under another spelling, ours starts afresh too. Or the bias of the one process that its workers are forked from
+    # would count for one side alone.
+    return [os.path.join(os.path.dirname(program), ".", os.path.basename(program)) for program in found]
 
 # %% ../../../nbs/questions/revisions/09_revisions.ipynb #05533e33
 def _locate(spec: str) -> tuple[Path, list[Path]]:
@@ -162,33 +76,31 @@ def _locate(spec: str) -> tuple[Path, list[Path]]:
         raise ValueError(f"Cannot read {spec!r}. Name the function that builds the model, as in 'bench.py:build'.")
     if not source.endswith(".py"):
         root = repository_of(Path.cwd())
-        return root, [
-            (folder / source.replace(".", "/")).with_suffix(".py").relative_to(root)
-            for folder in (Path.cwd().resolve(), root, root / "src")
-        ]
+        module = Path(source.replace(".", "/") + ".py")
+        return root, [(folder / module).relative_to(root) for folder in (Path.cwd().resolve(), root, root / "src")]
     file = Path(source).resolve()
     root = repository_of(next(folder for folder in file.parents if folder.is_dir()))
     return root, [file.relative_to(root)]
 
 
-def _specs(spec: str, files: list[Path], base: Workspace, head: Workspace, notes: list[str]) -> list[str]:
-    "The spec as each copy has it."
+def _specs(spec: str, files: list[Path], base: Workspace, head: Workspace) -> tuple[list[str], list[str]]:
+    "The spec as each copy has it, and a note if the base had to borrow its file."
     source, _, function = spec.rpartition(":")
+    is_path = source.endswith(".py")
     file = next((file for file in files if (head.places.copy / file).is_file()), None)
     if not file:
-        if source.endswith(".py"):
+        if is_path:
             raise ValueError(
                 f"The head has no file {files[0]}. Check the name, and that it is committed if `head` is given."
             )
-        return [spec, spec]
+        return [spec, spec], []
+    notes: list[str] = []
     in_base = base.places.copy / file
     if not in_base.exists() and in_base.resolve().is_relative_to(base.places.copy):
         in_base.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(head.places.copy / file, in_base)
-        notes.append(f"{file} is new, so the base was built with the head's copy of it.")
-    if source.endswith(".py"):
-        return [f"{side.places.copy / file}:{function}" for side in (base, head)]
-    return [spec, spec]
+        notes.append(Note(f"{file} is new, so the base was built with the head's copy of it.", "new_build_file"))
+    return [f"{side.places.copy / file}:{function}" if is_path else spec for side in (base, head)], notes
 
 
 def _read_only_paths(root: Path, given: FilePath | Sequence[FilePath]) -> tuple[Path, ...]:
@@ -200,75 +112,6 @@ def _read_only_paths(root: Path, given: FilePath | Sequence[FilePath]) -> tuple[
                 f"`read_only` names {name}, which is no file or folder of data. Give it from the repository's top."
             )
     return paths
-
-# %% ../../../nbs/questions/revisions/09_revisions.ipynb #9dbb4c0b
-def _run_alone(
-    name: str, own: _Version, tasks: Sequence[Task], devices: Sequence[Device], progress: Progress
-) -> Outcome:
-    outcome = run_on_devices(
-        own.brief_side(), tasks, devices, own.brief_side().options, progress, name, python=own.python
-    )
-    own.workspace.raise_if_refused()
-    return outcome
-
-
-def _measure_alone(
-    name: str, own: _Version, metrics: Sequence[Metric], devices: Sequence[Device], progress: Progress
-) -> None:
-    tasks = [*map(Measure, metrics), Answer(), Imports(own.side)]
-    while True:
-        own.outcome = _run_alone(name, own, tasks, devices, progress)
-        if not (needed := own.workspace.hollow_but_read()):
-            break
-        for file in needed:
-            own.workspace.fill(file)
-        own.workspace.reset()
-    own.outcome.setup |= vars(own.side.options.effort) | {"revision": own.side.label}
-
-# %% ../../../nbs/questions/revisions/09_revisions.ipynb #d73a849b
-_MOST_TRIES = 8  # of files, and again of folders
-
-
-def _caches(name: str, own: _Version, read: set[str], device: Device, progress: Progress) -> list[str]:
-    "The files and folders around `read` that the side makes for itself when they are missing."
-    workspace = own.workspace
-    holding_tracked = {folder.as_posix() for file in workspace.tracked for folder in Path(file).parents}
-    folders = {Path(file).parent.as_posix() for file in read} - holding_tracked
-    if len(folders) > _MOST_TRIES:
-        folders = {min(set(map(str, Path(file).parents)) - holding_tracked, key=len, default=file) for file in read}
-    loose = {file for file in read if Path(file).parent.as_posix() in holding_tracked}
-    caches = list[str]()
-    for suspect in (*sorted(read if len(read) <= _MOST_TRIES else loose), *sorted(folders - read)):
-        inside = [file for file in read if Path(file).is_relative_to(suspect)]
-        if any(Path(file).is_relative_to(cache) for file in inside for cache in caches):
-            continue
-        workspace.reset()
-        with workspace.hiding(suspect):
-            outcome = _run_alone(name, own, [Ready(), Answer()], [device], progress)
-            works = all(record.status == "ok" for record in outcome.records.values())
-            if works and any((workspace.places.copy / file).exists() for file in inside):
-                caches.append(suspect)
-    return caches
-
-
-def _settle(
-    name: str,
-    own: _Version,
-    metrics: Sequence[Metric],
-    devices: Sequence[Device],
-    progress: Progress,
-    has_changes: bool,
-) -> list[str]:
-    "Measure the side alone, on nothing but its own caches. Give the working tree's caches that it went without."
-    _measure_alone(name, own, metrics, devices, progress)
-    read = own.workspace.files_read() & own.workspace.borrowed
-    working = [device for device in devices if own.outcome.records["speed", device.name].status == "ok"]
-    if not (read and has_changes and working):
-        return []
-    caches = _caches(name, own, read, working[0], progress)
-    own.workspace.reset(without=caches)
-    _measure_alone(name, own, metrics, devices, progress)
-    return caches
 
 # %% ../../../nbs/questions/revisions/09_revisions.ipynb #1841273e
 def _ensure_each_ran_its_own(workspaces: Sequence[Workspace], changed: set[str]) -> None:
@@ -282,64 +125,66 @@ def _ensure_each_ran_its_own(workspaces: Sequence[Workspace], changed: set[str])
     refuse_stand_ins(workspaces, changed)
 
 
-def _hide_paths(own: _Version) -> None:
+def _without_paths(side: Measurement, places: Places) -> Measurement:
     "A comparison is saved and posted, so its texts name no folder of this machine."
-    places = own.workspace.places
-    folders = {places.copy: ".", places.root: ".", places.copy.parent.parent: "...", Path.home(): "~"}
+    short_forms = {
+        places.copy: "",
+        places.root: "",
+        places.copy.parent.parent: f"...{os.sep}",
+        Path.home(): f"~{os.sep}",
+    }
 
     def hidden(text: str) -> str:
-        for folder, short in folders.items():
+        shown = str(text)
+        for folder, short in short_forms.items():
             if folder.name:
-                text = text.replace(f"{folder}{os.sep}", "" if short == "." else short + os.sep)
-        return text
+                shown = shown.replace(f"{folder}{os.sep}", short)
+        return Note(shown, text.code, text.severity, text.figure) if isinstance(text, Note) else shown
 
-    for key, record in own.outcome.records.items():
-        own.outcome.records[key] = replace(record, reason=hidden(record.reason), notes=tuple(map(hidden, record.notes)))
+    records = {
+        key: replace(record, reason=hidden(record.reason), notes=tuple(map(hidden, record.notes)))
+        for key, record in side.outcome.records.items()
+    }
+    return side.with_records(records)
 
 
 def _compared(
-    versions: dict[str, _Version],
+    sides: Sequence[Measurement],
+    workspaces: Sequence[Workspace],
     changed: set[str],
-    metrics: Sequence[Metric],
-    devices: Sequence[Device],
     tolerance: float,
-    notes: list[str],
+    notes: Sequence[str],
 ) -> Comparison:
-    options = versions["base"].side.options
-    workspaces = [own.workspace for own in versions.values()]
-    speedups = {name: {device.name: Speedup() for device in devices} for name in versions}
-    with Progress(options.policy.progress) as progress:
-        for name, own in versions.items():
-            if caches := _settle(name, own, metrics, devices, progress, bool(changed)):
-                notes.append(f"The {name} made its own {', '.join(caches)}, in place of the working tree's.")
+    policy = sides[0].options.policy
+    notes = list(notes)
+    with Progress(policy.progress) as progress:
+        alone = []
+        for side, workspace in zip(sides, workspaces, strict=True):
+            measured, caches = measured_alone(side, workspace, bool(changed), progress)
+            alone.append(measured)
+            if caches:
+                text = f"The {side.name} made its own {', '.join(caches)}, in place of the working tree's."
+                notes.append(Note(text, "own_cache"))
         _ensure_each_ran_its_own(workspaces, changed)
-        imported: list[Any] = [own.outcome.records.pop(("imports", None)) for own in versions.values()]
-        shared = set[str]()
-        if all(own.python == sys.executable for own in versions.values()):
-            shared = set(imported[0].libraries) & set(imported[1].libraries)
-        for device in devices:
-            timed = [own.outcome.records["speed", device.name].status == "ok" for own in versions.values()]
-            if timed[0]:
-                speedups["base"][device.name] = Speedup(value=1.0, low=1.0, high=1.0, verdict="same")
-            if all(timed):
-                speedups["head"][device.name] = _time_on(device, versions, shared, tolerance, progress)
+        base, head = alone
+        for device in base.devices:
+            base, head = in_pairs(base, head, device, tolerance, progress, shared_libraries(alone)).candidates
     _ensure_each_ran_its_own(workspaces, changed)
-    for own in versions.values():
-        _hide_paths(own)
-    outputs: dict[str, Any] = {name: own.outcome.records.pop(("outputs", None)) for name, own in versions.items()}
-    report_failures([(name, own.outcome) for name, own in versions.items()], options.policy.strict)
-    return Comparison(
-        results={name: own.outcome.to_result(name, metrics, devices) for name, own in versions.items()},
-        speedups=speedups,
-        agreement={
-            name: agreement_of(outputs["base"], own, options.setup.rtol, options.setup.atol)
-            for name, own in outputs.items()
-        },
-        tolerance=tolerance,
-        notes=tuple(notes),
-    )
+    sides = [_without_paths(side, own.places) for side, own in zip((base, head), workspaces, strict=True)]
+    report_lost(sides, policy.strict)
+    base_torch, head_torch = (side.outcome.environment.get("torch") for side in sides)
+    if base_torch != head_torch:
+        notes.append(Note(f"The base ran on torch {base_torch}, and the head on torch {head_torch}.", "other_torch"))
+    return comparison_of(sides, tolerance, notes)
 
 # %% ../../../nbs/questions/revisions/09_revisions.ipynb #a2b685d8
+REVISIONS_TIME_S = 40.0
+
+
+def _label(revision: str | None, commit: str | None) -> str:
+    return f"{revision} ({commit[:8]})" if commit else "the working tree"
+
+
 def compare_revisions(
     build: str,  # "file.py:name" or "package.module:name", which gives `(model, sample)`, a model or a `Candidate`
     base: str = "main",  # any revision that git knows
@@ -349,7 +194,7 @@ def compare_revisions(
     sample: object = None,  # in place of the one that `build` gives
     prepare: str | None = None,  # a shell command that builds extensions or generates files, run in each revision
     read_only: FilePath | Sequence[FilePath] = (),  # untracked data that both revisions use in place, and only read
-    tolerance: float = 0.02,  # the relative difference in latency that counts as none
+    tolerance: float = TOLERANCE,  # the relative difference in latency that counts as none
     rtol: float | None = None,  # these two are for the outputs, as in `compare`
     atol: float | None = None,
     metrics: Metrics = ("size", "compute", "speed", "memory"),  # speed is always among them
@@ -363,38 +208,30 @@ def compare_revisions(
         raise ValueError(
             "Each revision needs its own processes, on Linux or macOS, so `isolate=False` and Windows are out."
         )
-    if isinstance(options.setup.workload, Serving):
+    if options.setup.workload.arrivals is not None:
         raise ValueError("Revisions are timed call by call, in turns, which a load cannot be. Leave out `Serving`.")
     chosen = parse_metrics(["speed", *parse_metrics(metrics)])
-    places = parse_devices(devices)[:1] if devices is None else parse_devices(devices)
+    targets = parse_devices(devices)[:1] if devices is None else parse_devices(devices)
     tolerance = check_positive("tolerance", tolerance)
     root, files = _locate(build)
     programs = _interpreters(pythons)
     commits = {"base": commit_of(root, base), "head": None if head is None else commit_of(root, head)}
-    labels = [
-        f"{given} ({commit[:8]})" if commit else "the working tree"
-        for given, commit in zip((base, head), commits.values(), strict=True)
-    ]
-    notes = [f"The base is {labels[0]}, and the head is {labels[1]}."]
+    labels = [_label(base, commits["base"]), _label(head, commits["head"])]
+    which = Note(f"The base is {labels[0]}, and the head is {labels[1]}.", "revisions", "fact")
     threads = options.setup.threads or torch.get_num_threads()
     with tempfile.TemporaryDirectory(prefix="benchmark_lib-") as folder:
         data = _read_only_paths(root, read_only)
         workspaces, changed = make_workspaces(root, commits, labels, Path(folder).resolve(), data)
-        specs = _specs(build, files, workspaces[0], workspaces[1], notes)
+        specs, notes = _specs(build, files, workspaces[0], workspaces[1])
         homes = homes_of(workspaces[0].tracked | workspaces[1].tracked)
-        versions = {}
+        sides = []
         for name, workspace, spec, python in zip(commits, workspaces, specs, programs, strict=True):
             workspace.start()
             if prepare:
                 prepare_in(workspace, prepare, python)
             side = Side(workspace.label, workspace.places, homes, spec, sample, options, threads)
-            versions[name] = _Version(side, workspace, python)
-        found = _compared(versions, changed, chosen, places, tolerance, notes)
-    base_torch, head_torch = (result.environment.get("torch") for result in found.results.values())
-    if base_torch != head_torch:
-        note = f"The base ran on torch {base_torch}, and the head on torch {head_torch}."
-        return replace(found, notes=(*found.notes, note))
-    return found
+            sides.append(Measurement(name, side, chosen, targets, python))
+        return _compared(sides, workspaces, changed, tolerance, [which, *notes])
 
 
 lists_options(compare_revisions, but=["isolate"])
