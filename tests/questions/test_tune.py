@@ -110,7 +110,7 @@ def test_tune_from_the_command_line(tmp_path, capfd, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "says"),
     [
-        ({"limits": {"speed_cpu_p99": 1}}, P99),
+        ({"limits": {"speed_cpu_p99": 1}}, "speed_cpu_p99_ms"),
         ({"max_drop": 0.1}, "`score=`"),
         ({"backend": "compile"}, "`backend`"),
         ({"workload": bl.Training()}, "`tune`"),

@@ -63,14 +63,14 @@ def test_turns_grow_where_each_must_wait(steps):
 def test_no_turn_starts_while_another_onnx_session_spins():
     onnx = pytest.importorskip("onnx")
     pytest.importorskip("onnxruntime")
-    from benchmark_lib.runtimes.onnx import _onnxruntime
+    from benchmark_lib.runtimes.onnx import import_onnxruntime
 
     x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [256, 256]) for name in "xy")
     graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", ["x", "x"], ["y"])], "net", [x], [y])
     model = onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 21)])
-    options = _onnxruntime().SessionOptions()
+    options = import_onnxruntime().SessionOptions()
     options.intra_op_num_threads = 2
-    sessions = [_onnxruntime().InferenceSession(model.SerializeToString(), options) for _ in range(2)]
+    sessions = [import_onnxruntime().InferenceSession(model.SerializeToString(), options) for _ in range(2)]
     pools, left = Pools(), [set(), set()]
     for index in [0, 1] * 6:
         with pools.turn(index):

@@ -113,12 +113,12 @@ class TakeTurns(Task):
     "Time the subject in turns with the other process that comes to `folder`."
 
     name: str
-    imports: tuple[str, ...]
     folder: Path
     leads: bool
     length_s: float
     steps: int | None  # in place of a length
     position: int  # in the order of the samples
+    imports: tuple[str, ...] = ()
     record = TurnsRecord
     doing = "timing in turns"
 
@@ -190,7 +190,7 @@ class _Pairs:
         base = self.base
         head = self.head
         with _pipes() as folder:
-            first = TakeTurns(f"turns of {base.name}", self.imports, folder, base_leads, length_s, steps, self.calls)
+            first = TakeTurns(f"turns of {base.name}", folder, base_leads, length_s, steps, self.calls, self.imports)
             second = replace(first, name=f"turns of {head.name}", leads=not base_leads)
             partner = Job(head.subjects(), None, [second], python=head.python, label=head.name)
             outcome = run_on_devices(

@@ -17,7 +17,7 @@ from ...data.record import Record
 from ...engine.session import Session
 from ...engine.tasks import Task
 from ...model.outputs import agreement_of, outputs_of
-from ...model.probe import attributes_replaced
+from ...model.patching import attributes_replaced
 from ...model.reach import named_modules
 from ...step.sources import shuffled
 from ...step.step import Step
