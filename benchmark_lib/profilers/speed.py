@@ -140,9 +140,9 @@ def _with_reason(speed: SpeedRecord, timeline: Timeline) -> SpeedRecord:
         text = f"A call is too short for the clock, so it was timed {at_a_time} at a time, with no tail."
         reasons.append(Note(text, "too_short"))
         speed = replace(speed, p90_ms=nan, p99_ms=nan, std_ms=nan)
-    if not reasons:
-        return speed
-    return replace(speed, reason=Note(" ".join(reasons), code_of(reasons[0])))
+    if len(reasons) > 1:
+        return replace(speed, reason=Note(" ".join(reasons), code_of(reasons[0])))
+    return replace(speed, reason=reasons[0]) if reasons else speed
 
 
 def speed_from(

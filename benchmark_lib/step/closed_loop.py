@@ -94,19 +94,10 @@ def _counted_s(step: Step, timed_s: list[float], all_s: list[float]) -> list[flo
     return all_s if has_untimed and stalls_often(timed_s, all_s) else timed_s
 
 # %% ../../nbs/step/09_closed_loop.ipynb #a4391cb4
-def _timeline_of(
-    latencies_s: Sequence[float], indices: Sequence[int], timer: Timer, meter: Meter, is_padded: bool
-) -> Timeline:
+def _with_costs(timeline: Timeline, timed_s: Sequence[float], meter: Meter, is_padded: bool) -> Timeline:
     call_s = meter.wall_s / meter.calls
-    return Timeline(
-        calls=len(latencies_s) * timer.batch,
-        latencies_s=latencies_s,
-        indices=indices,
-        calls_per_latency=timer.batch,
-        call_s=call_s,
-        charged_share=statistics.fmean(latencies_s) / call_s if is_padded else 1.0,
-        busy_cores=meter.cpu_s / meter.wall_s,
-    )
+    charged_share = statistics.fmean(timed_s) / call_s if is_padded else 1.0
+    return replace(timeline, call_s=call_s, charged_share=charged_share, busy_cores=meter.cpu_s / meter.wall_s)
 
 
 def _edits_samples(step: Step) -> bool:
@@ -118,7 +109,8 @@ def _one_long_round(step: Step, source: Source, clock: Callable[[], float], leng
     timer = Timer(source.call, clock, source.before_each, step.heartbeat, listeners=[meter])
     source.seek(0)
     latencies_s = timer.round(length_s=length_s)
-    return _timeline_of(latencies_s, source.indices(0, len(latencies_s)), timer, meter, _edits_samples(step))
+    timeline = Timeline(calls=meter.calls, latencies_s=latencies_s, indices=source.indices(0, meter.calls))
+    return _with_costs(timeline, latencies_s, meter, _edits_samples(step))
 
 
 def _time_as_asked(step: Step, timer: Timer, spent_s: float) -> list[float]:
@@ -144,15 +136,14 @@ class ClosedLoop(Driver):
 
     def warm_up(self, limit_s: float) -> None:
         "Call until the timings settle, or as often as the options say."
-        step = self.step
-        self.is_steadied = step.steady_malloc()
-        if step.options.setup.flush_cache:
-            self.notes += _flush_before_each(step, self.timer)
-        call_s = _warmed_latency_s(step, self.timer, limit_s)
-        if step.options.effort.steps is None and not self.timer.before_each:
+        self.is_steadied = self.step.steady_malloc()
+        if self.step.options.setup.flush_cache:
+            self.notes += _flush_before_each(self.step, self.timer)
+        call_s = _warmed_latency_s(self.step, self.timer, limit_s)
+        if self.step.options.effort.steps is None and not self.timer.before_each:
             self.timer.batch_if_short(call_s)
         self.latency_s = call_s * self.timer.batch
-        for listener in step.work.listeners:
+        for listener in self.step.work.listeners:
             listener.look()
 
     def start(self, yardstick: Yardstick | None = None, position: int = 0) -> None:
@@ -182,14 +173,16 @@ class ClosedLoop(Driver):
     def timeline(self) -> Timeline:
         "All that has been timed since `start`."
         latencies_s = list(_counted_s(self.step, self.latencies_s, self.all_calls_s))
-        indices = self.source.indices(self.position, len(latencies_s))
-        is_padded = _edits_samples(self.step) or self.timer.before_each is not self.source.before_each
-        timeline = replace(
-            _timeline_of(latencies_s, indices, self.timer, self.meter, is_padded),
+        timeline = Timeline(
+            calls=len(latencies_s) * self.timer.batch,
+            latencies_s=latencies_s,
+            indices=self.source.indices(self.position, len(latencies_s)),
+            calls_per_latency=self.timer.batch,
             figures={"steady_malloc": self.is_steadied, "yardstick_ms": self.yardstick.median_ms()},
             notes=(*self.notes, *self.contention.notes()),
         )
-        return heard(timeline, self.step.work.listeners)
+        is_padded = _edits_samples(self.step) or self.timer.before_each is not self.source.before_each
+        return heard(_with_costs(timeline, self.latencies_s, self.meter, is_padded), self.step.work.listeners)
 
     def run(self) -> Timeline:
         began_s = self.clock()

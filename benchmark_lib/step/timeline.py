@@ -88,12 +88,12 @@ class Meter(Listener):
         self.calls = 0
 
     def start(self) -> None:
-        self.cpu_s -= time.process_time()
-        self.wall_s -= time.perf_counter()
+        self.began_cpu_s = time.process_time()
+        self.began_s = time.perf_counter()
 
     def stop(self, calls: int) -> None:
-        self.wall_s += time.perf_counter()
-        self.cpu_s += time.process_time()
+        self.wall_s += time.perf_counter() - self.began_s
+        self.cpu_s += time.process_time() - self.began_cpu_s
         self.calls += calls
 
 

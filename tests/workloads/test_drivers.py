@@ -38,6 +38,14 @@ def test_untimed_calls_do_not_hide_a_regular_stall():
     assert (speed.calls, speed.samples_per_s) == (40, pytest.approx(2 * 4 / 0.103))
 
 
+def test_energy_is_measured_after_a_call_that_failed_once_while_it_was_timed():
+    calls = itertools.count()
+    options = {"metrics": ("speed", "energy"), "devices": "cpu", "isolate": False, "warmup": 0, "max_time": 0.05}
+    with pytest.warns(bl.BenchmarkWarning):
+        result = bl.benchmark(lambda: 1 / (next(calls) - 3), (), steps=5, **options)
+    assert result.speed["cpu"].status == "failed" and result.energy["cpu"].joules >= 0
+
+
 def test_runs_that_take_up_where_the_last_left_off_pool_into_one_record():
     samples = bl.Samples([torch.ones(n) for n in (1, 2, 3, 4)])
     timelines = []
