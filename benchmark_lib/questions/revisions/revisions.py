@@ -44,7 +44,8 @@ _LONGEST_ANSWER_S = 60  # a Python starts within that, even from a network drive
 
 def _interpreter(python: FilePath) -> str:
     # Not resolved: a virtual environment's Python is a link, and is known by where the link lies.
-    if not (found := shutil.which(os.path.expanduser(python))):
+    found = shutil.which(os.path.expanduser(python))
+    if not found:
         raise ValueError(f"There is no Python at {os.fspath(python)!r}. Name a program such as .venv/bin/python.")
     asking = f"from importlib.util import find_spec; print('lacks', *(n for n in {_NEEDED} if not find_spec(n)))"
     done = subprocess.run([found, "-c", asking], capture_output=True, text=True, timeout=_LONGEST_ANSWER_S)
