@@ -11,16 +11,20 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
+from typing import Any
 
 from ..base.errors import BenchmarkError, BenchmarkWarning
+from ..base.notes import code_of
 from .parser import make_parser
 from .reading import INTERRUPTED, NOT_MEASURED, USAGE_ERROR, Arguments, Reply, check_file, show
 from ..sensors.host_memory import flush_c_streams
 
 # %% ../../nbs/cli/04_commands.ipynb #5667c1fd
 def _command(name: str) -> Callable[[Arguments], Reply]:
-    if name in ("show", "check"):
-        return show if name == "show" else check_file
+    if name == "show":
+        return show
+    if name == "check":
+        return check_file
     for switch in ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_SAFETENSORS_CONVERSION"):  # requests that nobody asked for
         os.environ.setdefault(switch, "1")
     from benchmark_lib.cli.measuring import COMMANDS  # and with them torch
@@ -42,13 +46,26 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+@contextmanager
+def _without_repeated_reasons() -> Iterator[None]:
+    "A reason is printed under its table, and need not come a second time as a warning."
+    with warnings.catch_warnings():
+        show_warning = warnings.showwarning
+
+        def show_others(message: Any, *where: Any, **more: Any) -> None:
+            if not (isinstance(message, BenchmarkWarning) and code_of(message.args[0]) == "not_measured"):
+                show_warning(message, *where, **more)
+
+        warnings.simplefilter("default", BenchmarkWarning)
+        warnings.showwarning = show_others
+        yield
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     "Run one command, and give its exit code."
     arguments = vars(make_parser().parse_args(argv))
     try:
-        with _stdout_to_stderr(), warnings.catch_warnings():
-            # A reason is printed under its table, and need not come a second time as a warning.
-            warnings.filterwarnings("ignore", r".*not measured \(", BenchmarkWarning)
+        with _stdout_to_stderr(), _without_repeated_reasons():
             text, code = _command(arguments.pop("command"))(arguments)
     except (ValueError, TypeError, OSError, BenchmarkError) as error:
         print(f"benchmark-lib: {error}", file=sys.stderr)

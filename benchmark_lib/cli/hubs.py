@@ -15,30 +15,46 @@ import torch
 from torch import Tensor
 
 # %% ../../nbs/cli/05_hubs.ipynb #f9cfac5f
-_TOKENS, _AUDIO_SAMPLES = 128, 5 * 16_000
+_TOKENS = 128
+_AUDIO_SAMPLES = 5 * 16_000  # five seconds at the usual rate
+
+
+def _text_input(config: Any, seeded: torch.Generator) -> dict[str, Tensor]:
+    text = config.get_text_config()
+    length = min(_TOKENS, getattr(text, "max_position_embeddings", None) or _TOKENS)
+    ids = torch.randint(text.vocab_size // 4, text.vocab_size // 2, (1, length), generator=seeded)
+    end = getattr(config, "eos_token_id", None)
+    if config.is_encoder_decoder and isinstance(end, int):
+        ids[0, -1] = end  # BART's classifier reads that position
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def _image(vision_config: Any, seeded: torch.Generator) -> Tensor:
+    config = getattr(vision_config, "encoder", vision_config)
+    size = getattr(config, "image_size", 224)
+    sides = (size, size) if isinstance(size, int) else size
+    return torch.randn(1, getattr(config, "num_channels", 3), *sides, generator=seeded)
 
 
 def _default_input(model: Any) -> dict[str, Tensor] | None:
-    config, seeded, found = model.config, torch.Generator().manual_seed(0), dict[str, Tensor]()
-    text, vision = config.get_text_config(), getattr(config, "vision_config", None) or config
-    is_dual = vision is not config and not model.can_generate()  # as CLIP, which takes both
+    config = model.config
+    vision_config = getattr(config, "vision_config", None) or config
+    is_dual = vision_config is not config and not model.can_generate()  # as CLIP, which takes both
+    seeded = torch.Generator().manual_seed(0)
+    found: dict[str, Tensor] = {}
     if model.main_input_name == "input_ids" or is_dual:
-        length = min(_TOKENS, getattr(text, "max_position_embeddings", None) or _TOKENS)
-        ids = torch.randint(text.vocab_size // 4, text.vocab_size // 2, (1, length), generator=seeded)
-        if config.is_encoder_decoder and isinstance(end := getattr(config, "eos_token_id", None), int):
-            ids[0, -1] = end  # BART's classifier reads that position
-        found |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        found |= _text_input(config, seeded)
     if model.main_input_name == "pixel_values" or is_dual:
-        size = getattr(vision := getattr(vision, "encoder", vision), "image_size", 224)
-        shape = getattr(vision, "num_channels", 3), *((size, size) if isinstance(size, int) else size)
-        found["pixel_values"] = torch.randn(1, *shape, generator=seeded)
+        found["pixel_values"] = _image(vision_config, seeded)
     elif model.main_input_name == "input_features" and config.model_type == "whisper":
         found["input_features"] = torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions, generator=seeded)
     elif model.main_input_name == "input_values":
         found["input_values"] = torch.randn(1, _AUDIO_SAMPLES, generator=seeded)
-    if found and config.is_encoder_decoder and model.can_generate():
+    if not found:
+        return None
+    if config.is_encoder_decoder and model.can_generate():
         found["decoder_input_ids"] = torch.tensor([[model.generation_config.decoder_start_token_id or 0]])
-    return {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in found.items()} or None
+    return {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in found.items()}
 
 
 def _from_transformers(name: str) -> tuple[Any, object]:
@@ -63,8 +79,10 @@ _HUBS = {"hf": ("transformers", _from_transformers), "timm": ("timm", _from_timm
 def is_on_a_hub(spec: str) -> bool:
     "Whether `spec` is `hf:NAME` or `timm:NAME`, and no name in a module."
     hub, _, name = spec.partition(":")
-    if hub not in _HUBS or not all(part.isidentifier() for part in name.split(".")):
-        return hub in _HUBS and bool(name)
+    if hub not in _HUBS or not name:
+        return False
+    if not all(part.isidentifier() for part in name.split(".")):
+        return True
     if hub == "hf":
         return not (Path("hf.py").exists() or Path("hf/__init__.py").exists() or find_spec("hf"))
     return not (find_spec("timm") and hasattr(import_module("timm"), name.partition(".")[0]))

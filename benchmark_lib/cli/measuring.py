@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ..base.notes import code_of
 from ..base.report import Remark, Report, Table
 from .hubs import is_on_a_hub, load_from_hub
 from benchmark_lib.cli.reading import (
@@ -28,6 +29,7 @@ from benchmark_lib.cli.reading import (
     presenter,
 )
 from .specs import parse_axes, parse_inputs
+from ..data.record import Record
 from ..data.text import to_json
 from ..devices.device import Device, accelerator_kinds, available_devices, default_devices
 from ..model.model_file import ModelFile
@@ -73,25 +75,35 @@ def _model_and_sample(spec: str, input_specs: list[str], arguments: Arguments) -
         raise ValueError(
             f"{spec} gives a Candidate, which only `diff` takes. Give the model, and its options as flags."
         )
-    if input_specs or own_sample is not None:
-        return model, inputs if input_specs else own_sample
+    if input_specs:
+        return model, inputs
+    if own_sample is not None:
+        return model, own_sample
     if arguments.get("metrics") != ["size"] and _needs_an_input(model):
         raise ValueError(f"{spec} needs an input. Give its shape, as in --input 1x3x224x224.")
     return model, ()
 
 # %% ../../nbs/cli/03_measuring.ipynb #e34ed9b9
-def _run(arguments: Arguments) -> Reply:
-    present, spec = presenter(arguments), arguments.pop("model")
+def _ask(question: Callable[..., Exportable], arguments: Arguments) -> Reply:
+    present = presenter(arguments)
     _take_workload(arguments)
-    model, sample = _model_and_sample(spec, arguments.pop("inputs"), arguments)
-    return present(benchmark(model, sample, **{"name": spec, **arguments}))
+    model, sample = _model_and_sample(arguments.pop("model"), arguments.pop("inputs"), arguments)
+    return present(question(model, sample, **arguments))
+
+
+def _run(arguments: Arguments) -> Reply:
+    return _ask(benchmark, {"name": arguments["model"], **arguments})
 
 
 def _compare(arguments: Arguments) -> Reply:
-    present, input_specs, candidates = presenter(arguments), arguments.pop("inputs"), dict[str, Candidate]()
+    present = presenter(arguments)
+    input_specs = arguments.pop("inputs")
+    candidates: dict[str, Candidate] = {}
     _take_workload(arguments)
     for entry in arguments.pop("models"):
-        name, _, spec = entry.partition("=") if "=" in entry else (entry, "", entry)
+        name, is_named, spec = entry.partition("=")
+        if not is_named:
+            spec = entry
         if name in candidates:
             raise ValueError(f"Two candidates are called {name!r}. Tell them apart as in a={spec} b={spec}.")
         torch.manual_seed(0)  # so that two factories of one architecture draw the same weights
@@ -100,24 +112,24 @@ def _compare(arguments: Arguments) -> Reply:
 
 
 def _diff(arguments: Arguments) -> Reply:
-    as_json, as_markdown, inputs = arguments.get("json"), arguments.get("markdown"), arguments.pop("inputs")
+    as_json = arguments.get("json")
+    as_markdown = arguments.get("markdown")
+    inputs = arguments.pop("inputs")
     present = presenter(arguments)
     _take_workload(arguments)
     comparison = compare_revisions(arguments.pop("model"), sample=parse_inputs(inputs) if inputs else None, **arguments)
-    (text, code), ((verdict, *details), gate_code) = present(comparison), gate(comparison, {})
+    text, code = present(comparison)
+    (verdict, *details), gate_code = gate(comparison, {})
+    if code == SUCCESS:
+        code = gate_code
     report = Report(verdict, remarks=[Remark("", line.removeprefix("- ")) for line in details])
     said = report.to_markdown() if as_markdown else report.to_text()
     if as_json:
         print(said, file=sys.stderr)
-    return text if as_json else f"{text.rstrip()}\n\n{said}", code or gate_code
+        return text, code
+    return f"{text.rstrip()}\n\n{said}", code
 
-
-def _ask(question: Callable[..., Exportable], arguments: Arguments) -> Reply:
-    present, spec = presenter(arguments), arguments.pop("model")
-    _take_workload(arguments)
-    return present(question(*_model_and_sample(spec, arguments.pop("inputs"), arguments), **arguments))
-
-
+# %% ../../nbs/cli/03_measuring.ipynb #7db99b0c
 def _tune(arguments: Arguments) -> Reply:
     score = {"score": load_function(arguments["score"])} if "score" in arguments else {}
     return _ask(tune, arguments | score | {"limits": parse_limits(arguments["limits"])})
@@ -134,7 +146,8 @@ def _sweep(arguments: Arguments) -> Reply:
         check_destination(arguments["store"])
     if "axes" not in arguments:
         return _ask(sweep_batch_sizes if "sizes" in arguments else sweep_threads, arguments)
-    present, grid = presenter(arguments), parse_axes(arguments.pop("axes"))
+    present = presenter(arguments)
+    grid = parse_axes(arguments.pop("axes"))
     if arguments.pop("inputs"):
         raise ValueError("With --axis, the function gives the model and its input. Leave out --input.")
     _take_workload(arguments)
@@ -142,12 +155,14 @@ def _sweep(arguments: Arguments) -> Reply:
 
 
 def _layers(arguments: Arguments) -> Reply:
-    trace, saved, as_json = (arguments.pop(flag, None) for flag in ("trace", "save", "json"))
-    for path in filter(None, (trace, saved)):
-        check_destination(path)
-    profile = profile_layers(
-        *_model_and_sample(arguments.pop("model"), arguments.pop("inputs"), arguments), **arguments
-    )
+    trace = arguments.pop("trace", None)
+    saved = arguments.pop("save", None)
+    as_json = arguments.pop("json", False)
+    for path in (trace, saved):
+        if path:
+            check_destination(path)
+    model, sample = _model_and_sample(arguments.pop("model"), arguments.pop("inputs"), arguments)
+    profile = profile_layers(model, sample, **arguments)
     if trace:
         profile.save_trace(trace)
     if saved:
@@ -159,18 +174,28 @@ def _layers(arguments: Arguments) -> Reply:
 _DEVICE_METRICS = ("speed", "memory", "energy")
 
 
+def _support(record: Record) -> str:
+    if record.status != "ok":
+        return "no"
+    return getattr(record, "source", "") or "yes"
+
+
+def _reason(record: Record, device: str) -> str:
+    "Without the advice to choose another device, which nobody chose here."
+    return f"This machine has no {device} device." if code_of(record.reason) == "no_such_device" else record.reason
+
+
 def _devices(arguments: Arguments) -> Reply:
     names = available_devices()
     names += [kind for kind in accelerator_kinds() if not any(name.startswith(kind) for name in names)]
     result = benchmark(torch.neg, torch.ones(8), metrics=_DEVICE_METRICS, devices=names, steps=3, max_time=0.05)
-    rows, remarks = [], []
+    rows = []
+    remarks = []
     for name in names:
         records = [getattr(result, metric)[name] for metric in _DEVICE_METRICS]
         hardware = result.environment.get("cpu" if name == "cpu" else f"device.{name}", "")
-        rows.append(
-            [name, hardware, *((getattr(r, "source", "") or "yes") if r.status == "ok" else "no" for r in records)]
-        )
-        reasons = dict.fromkeys(record.reason.partition(" Pass `")[0] for record in records if record.reason)
+        rows.append([name, hardware, *map(_support, records)])
+        reasons = dict.fromkeys(_reason(record, name) for record in records if record.reason)
         remarks += [Remark(name, text) for text in (*reasons, *result.energy[name].notes[:1])]
     header = ["device", "hardware", *_DEVICE_METRICS]
     if arguments.get("json"):

@@ -72,42 +72,51 @@ def _add_axes(parser: ArgumentParser) -> None:
     axis_help = "an argument of the function that `model` names, which gives (model, sample); once for each"
     add("--axis", dest="axes", action="append", metavar="NAME=A,B", help=axis_help)
 
-# %% ../../nbs/cli/01_parser.ipynb #232a179b
-def make_parser() -> ArgumentParser:
-    "The parser of the whole command line."
-    style: dict[str, Any] = {
-        "epilog": _EXIT_CODES,
-        "formatter_class": RawDescriptionHelpFormatter,
-        "allow_abbrev": False,
-    }
-    parser = ArgumentParser("benchmark-lib", description="What a PyTorch model costs, on each device.", **style)
-    parser.add_argument("--version", action="version", version=own_version())
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+# %% ../../nbs/cli/01_parser.ipynb #2ab7d072
+_STYLE: dict[str, Any] = {"epilog": _EXIT_CODES, "formatter_class": RawDescriptionHelpFormatter, "allow_abbrev": False}
 
-    def command(name: str, purpose: str, *groups: Any) -> Any:
-        sub = commands.add_parser(name, help=purpose, description=purpose, argument_default=SUPPRESS, **style)
-        for add_group in groups:
-            add_group(sub)
-        return sub.add_argument
 
-    add = command("run", "measure one model", _add_running, _add_measuring, _add_output)
+def _command(commands: Any, name: str, purpose: str, *groups: Any) -> Any:
+    "Add a command with those groups of flags, and give the function that adds one more."
+    parser = commands.add_parser(name, help=purpose, description=purpose, argument_default=SUPPRESS, **_STYLE)
+    for add_group in groups:
+        add_group(parser)
+    return parser.add_argument
+
+
+def _add_measuring_commands(commands: Any) -> None:
+    add = _command(commands, "run", "measure one model", _add_running, _add_measuring, _add_output)
     add("model", help=_MODEL_HELP)
     add("--name", help="to show for it")
-    add = command("compare", "measure models against the first", _add_running, _add_measuring, _add_output)
+
+    add = _command(commands, "compare", "measure models against the first", _add_running, _add_measuring, _add_output)
     add("models", nargs="+", metavar="[NAME=]MODEL", help=_MODEL_HELP)
     add("--tolerance", type=float, help="the relative difference that counts as none (default: 0.02)")
-    add = command("backends", "try a model under each backend and precision", _add_running, _add_workload, _add_output)
+
+    add = _command(
+        commands, "backends", "try a model under each backend and precision", _add_running, _add_workload, _add_output
+    )
     add("model", help=_MODEL_HELP)
     add("--backends", **_LIST, help="such as compile,onnxruntime (default: all that apply)")
     add("--precisions", **_LIST, help="any of full, bf16, fp16 (default: all that apply)")
     add("-m", "--metrics", **_LIST, help="(default: speed,memory)")
     add("-d", "--device", help="(default: where the model is)")
-    add = command(
-        "sweep", "measure at many batch sizes, or over a grid", _add_axes, _add_running, _add_measuring, _add_output
+
+    add = _command(
+        commands,
+        "sweep",
+        "measure at many batch sizes, or over a grid",
+        _add_axes,
+        _add_running,
+        _add_measuring,
+        _add_output,
     )
     add("model", help=_MODEL_HELP)
     add("--store", metavar="FILE", help="keep finished points there, and measure only those that it lacks")
-    add = command("diff", "time two revisions of your code in turns", _add_running, _add_measuring, _add_output)
+
+    add = _command(
+        commands, "diff", "time two revisions of your code in turns", _add_running, _add_measuring, _add_output
+    )
     add("model", help="file.py:name or package.module:name, which builds the model in each revision")
     add("--base", metavar="REV", help="the revision to hold the change to (default: main)")
     add("--head", metavar="REV", help="(default: the working tree, with its uncommitted edits)")
@@ -117,19 +126,31 @@ def make_parser() -> ArgumentParser:
     add("--tolerance", type=float, help="the relative difference that counts as none (default: 0.02)")
     for flag, kind in (("--rtol", "relative"), ("--atol", "absolute")):
         add(flag, type=float, help=f"the {kind} difference that is allowed in the outputs")
-    add = command("layers", "profile each module of a model", _add_running)
+
+# %% ../../nbs/cli/01_parser.ipynb #ab10803f
+def _add_advising_commands(commands: Any) -> None:
+    add = _command(commands, "layers", "profile each module of a model", _add_running)
     add("model", help=_MODEL_HELP)
     add("-d", "--device", help="(default: where the model is)")
     add("--depth", type=int, metavar="N", help="fold deeper modules into their ancestors")
     add("--trace", metavar="FILE", help="write a trace for Perfetto")
     add("--save", metavar="FILE", help="write the profile, for show")
     add("--json", action="store_true", help="print a row for each module as JSON")
-    add = command(
-        "diagnose", "say why a model is slow, and what holds its memory", _add_running, _add_workload, _add_output
+
+    add = _command(
+        commands,
+        "diagnose",
+        "say why a model is slow, and what holds its memory",
+        _add_running,
+        _add_workload,
+        _add_output,
     )
     add("model", help=_MODEL_HELP)
     add("-d", "--device", help="(default: where the model is)")
-    add = command("capacity", "find how many requests a second fit a latency limit", _add_running, _add_output)
+
+    add = _command(
+        commands, "capacity", "find how many requests a second fit a latency limit", _add_running, _add_output
+    )
     add("model", help=_MODEL_HELP)
     add("--p99-ms", type=float, required=True, metavar="MS", help="the limit, from a request's arrival to its answer")
     add("--replicas", type=int, metavar="N", help="processes that serve at once (default: 1)")
@@ -137,22 +158,41 @@ def make_parser() -> ArgumentParser:
     add("--max-wait-ms", type=float, metavar="MS", help="how long a request may wait for a batch (default: 0)")
     add("--backend", metavar="NAME", help="such as compile, onnxruntime, aot_inductor or openvino")
     add("-d", "--device", help="(default: where the model is)")
-    add = command("tune", "try ways to make a model faster, and choose one", _add_running, _add_workload, _add_output)
+
+    add = _command(
+        commands, "tune", "try ways to make a model faster, and choose one", _add_running, _add_workload, _add_output
+    )
     add("model", help=_MODEL_HELP)
     add("--score", metavar="FILE.py:NAME", help="a function of a model that gives its accuracy, best for each example")
     add("--max-drop", type=float, metavar="DROP", help="the loss of score to allow (default: the outputs must agree)")
     add("--limit", dest="limits", action="append", default=[], metavar="KEY=VALUE", help="as in speed_cpu_p99_ms=20")
     add("--by", metavar="KEY", help="the figure that decides (default: the median latency)")
     add("-d", "--device", help="(default: where the model is)")
-    command("show", "show or convert a saved file", _add_output)("file")
-    add = command("check", "hold a saved result to limits or a baseline, or judge a saved comparison")
+
+
+def _add_other_commands(commands: Any) -> None:
+    _command(commands, "show", "show or convert a saved file", _add_output)("file")
+
+    add = _command(commands, "check", "hold a saved result to limits or a baseline, or judge a saved comparison")
     add("file")
     add("--limit", dest="limits", action="append", default=[], metavar="KEY=VALUE", help="as in speed_cpu_p99_ms=20")
     add("--name", help="the candidate or point to check, in a comparison or a sweep")
     add("--baseline", metavar="FILE")
     add("--tolerance", type=float, help="the rise in a timing that counts as noise (default: 0.2)")
-    command("devices", "say what can be measured here, and why not the rest")("--json", action="store_true")
-    add = command("selftest", "check this library on your hardware, against known answers")
+
+    _command(commands, "devices", "say what can be measured here, and why not the rest")("--json", action="store_true")
+
+    add = _command(commands, "selftest", "check this library on your hardware, against known answers")
     add("-d", "--device", help="(default: the first accelerator, or else the CPU)")
     add("--json", action="store_true", help="print the checks and the environment as JSON")
+
+# %% ../../nbs/cli/01_parser.ipynb #232a179b
+def make_parser() -> ArgumentParser:
+    "The parser of the whole command line."
+    parser = ArgumentParser("benchmark-lib", description="What a PyTorch model costs, on each device.", **_STYLE)
+    parser.add_argument("--version", action="version", version=own_version())
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_measuring_commands(commands)
+    _add_advising_commands(commands)
+    _add_other_commands(commands)
     return parser

@@ -42,9 +42,17 @@ def check_destination(path: str) -> None:
         raise ValueError(f"Cannot write {path}: it is a directory, or its directory is missing or read-only.")
 
 
+def _exit_code(found: Exportable) -> int:
+    if isinstance(found, Decision):
+        return SUCCESS if found.name else BREACH
+    statuses = {record.status for result in found._results() for *_, record in result.records()}
+    return SUCCESS if statuses <= {"ok", "skipped"} else NOT_MEASURED
+
+
 def presenter(arguments: Arguments) -> Callable[[Exportable], Reply]:
     "Take the output flags out of `arguments`, and give the function that obeys them."
-    as_json, as_markdown = arguments.pop("json", False), arguments.pop("markdown", False)
+    as_json = arguments.pop("json", False)
+    as_markdown = arguments.pop("markdown", False)
     files = {method: arguments.pop(flag) for flag, method in _WRITERS.items() if flag in arguments}
     for path in files.values():
         check_destination(path)
@@ -52,18 +60,18 @@ def presenter(arguments: Arguments) -> Callable[[Exportable], Reply]:
     def present(found: Exportable) -> Reply:
         for method, path in files.items():
             getattr(found, method)(path)
-        text = file_text(found._kind, found._body()) if as_json else found.to_markdown() if as_markdown else repr(found)
-        statuses = {record.status for result in found._results() for *_, record in result.records()}
-        if isinstance(found, Decision):
-            return text, SUCCESS if found.name else BREACH
-        return text, SUCCESS if statuses <= {"ok", "skipped"} else NOT_MEASURED
+        if as_json:
+            return file_text(found._kind, found._body()), _exit_code(found)
+        return found.to_markdown() if as_markdown else repr(found), _exit_code(found)
 
     return present
 
 # %% ../../nbs/cli/02_reading.ipynb #f2fa1698
 def show(arguments: Arguments) -> Reply:
     "Print or convert a saved file."
-    return presenter(arguments)(load(arguments["file"]))[0], SUCCESS
+    present = presenter(arguments)
+    text, _ = present(load(arguments["file"]))
+    return text, SUCCESS
 
 
 def _one_result(path: str, name: str | None) -> BenchmarkResult:
@@ -81,7 +89,8 @@ def _one_result(path: str, name: str | None) -> BenchmarkResult:
 def gate(found: BenchmarkResult | Comparison, limits: dict[str, float], **options: Any) -> tuple[list[str], int]:
     "The lines of what `check` has to say, its warnings included, and the exit code."
     names = [*found.results][1:] if isinstance(found, Comparison) else [found.name]
-    lines, code = [f"{name} passes." for name in names], SUCCESS
+    lines = [f"{name} passes." for name in names]
+    code = SUCCESS
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -92,13 +101,15 @@ def gate(found: BenchmarkResult | Comparison, limits: dict[str, float], **option
     return [*lines, *dict.fromkeys(str(warning.message) for warning in caught)], code
 
 
+_LIMIT = re.compile(r"\s*([\w:]+)\s*=\s*(\d[\d_]*\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*", re.IGNORECASE)
+
+
 def parse_limits(entries: list[str]) -> dict[str, float]:
     "Limits from texts such as `speed_cpu_p99_ms=20`."
     limits = {}
     for entry in entries:
-        if not (
-            parts := re.fullmatch(r"\s*([\w:]+)\s*=\s*(\d[\d_]*\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*", entry, re.IGNORECASE)
-        ):
+        parts = _LIMIT.fullmatch(entry)
+        if not parts:
             raise ValueError(f"Cannot read the limit {entry!r}. Write KEY=NUMBER, as in speed_cpu_p99_ms=20.5.")
         limits[parts[1]] = float(parts[2])
     return limits
@@ -106,8 +117,10 @@ def parse_limits(entries: list[str]) -> dict[str, float]:
 
 def check_file(arguments: Arguments) -> Reply:
     "Hold a saved result to limits or to a baseline."
-    limits, name = parse_limits(arguments.pop("limits")), arguments.pop("name", None)
-    found = load(path := arguments.pop("file"))
+    limits = parse_limits(arguments.pop("limits"))
+    name = arguments.pop("name", None)
+    path = arguments.pop("file")
+    found = load(path)
     is_whole = isinstance(found, Comparison) and len(found.results) > 1 and name is None and "baseline" not in arguments
     if "baseline" in arguments:
         arguments["baseline"] = _one_result(arguments["baseline"], name)

@@ -40,9 +40,11 @@ def _tensor(shape: list[int], dtype_name: str) -> Tensor:
 
 def parse_inputs(specs: list[str]) -> Inputs:
     "Inputs from specs such as `1x3x224x224` and `input_ids=1,128:int64`."
-    args, kwargs = [], {}
+    args = []
+    kwargs = {}
     for spec in specs:
-        if not (parts := _INPUT.fullmatch(spec.strip())):
+        parts = _INPUT.fullmatch(spec.strip())
+        if not parts:
             raise ValueError(f"Cannot read the input {spec!r}. Write [name=]shape[:dtype], as in ids=1x128:int64.")
         tensor = _tensor([int(size) for size in re.findall(r"\d+", parts["shape"])], parts["dtype"] or "float32")
         if parts["name"] in kwargs:
@@ -64,7 +66,8 @@ def _literal(text: str) -> object:
 def parse_axes(specs: list[str]) -> dict[str, list[object]]:
     "A grid from specs such as `width=64,128` and `shape=(1,8),(4,8)`."
     grid: dict[str, list[object]] = {}
-    for name, _, text in (spec.partition("=") for spec in specs):
+    for spec in specs:
+        name, _, text = spec.partition("=")
         if not name.isidentifier() or not text or name in grid:
             raise ValueError(f"Cannot read the axis {name!r}. Give each once, as in --axis width=64,128.")
         values = _literal(f"[{text}]")

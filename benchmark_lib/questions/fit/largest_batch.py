@@ -50,7 +50,7 @@ def _why_too_large(result: BenchmarkResult, limits: Mapping[str, float]) -> str:
     if reasons := result.reasons():
         is_beside_own_copy = any(code_of(record.reason) == "own_copy" for *_, record in result.records())
         return Note(reasons, "own_copy") if is_beside_own_copy else reasons
-    found = violations(result._table(), limits, outputs_may_differ=False)
+    found = violations(result._table(), limits, outputs_may_differ=not limits)  # what fits is no verdict on them
     for violation in found:
         if violation.kind == "exceeded":
             return str(violation)

@@ -47,20 +47,35 @@ def _lines(module: Path) -> set[bytes]:
     return {line.strip() for file in files if file.is_file() for line in file.read_bytes().splitlines()} - {b""}
 
 
+def _distribution_of(file: Path, site: Path) -> metadata.Distribution | None:
+    listed = f"\n{file.relative_to(site).as_posix()},"
+    for distribution in metadata.distributions(path=[str(site)]):
+        if listed in f"\n{distribution.read_text('RECORD')}":
+            return distribution
+    return None
+
+
 def _is_copy(found: Path, name: str, own: Sequence[Path], root: Path) -> bool:
     if is_library_file(str(found)):
-        depth = name.count(".") + int(found.name == "__init__.py")
-        installed = found.relative_to(found.parents[depth]).as_posix()
-        distributions = metadata.distributions(path=[str(found.parents[depth])])
-        owner = next((d for d in distributions if f"\n{installed}," in f"\n{d.read_text('RECORD')}"), None)
+        depth = name.count(".") + 1 if found.name == "__init__.py" else name.count(".")
+        site = found.parents[depth]
+        owner = _distribution_of(found, site)
         if owner and is_installed_from(owner, root):
             return True
-        if not owner and not any(found.parents[depth].glob(f"{name.partition('.')[0]}*.*-info")):
+        if not owner and not any(site.glob(f"{name.partition('.')[0]}*.*-info")):
             return True
     theirs = _lines(found)
     return any(len(lines & theirs) > len(lines) / 2 for lines in map(_lines, own))
 
 # %% ../../../nbs/questions/revisions/04_own_imports.ipynb #e2d6db26
+def _first_spec(finders: list[Any], *request: Any) -> ModuleSpec | None:
+    for finder in finders:
+        spec: ModuleSpec | None = finder.find_spec(*request)
+        if spec:
+            return spec
+    return None
+
+
 @dataclass(frozen=True, eq=False)
 class Redirect:
     "A finder that gives the side's own version of each of the project's modules."
@@ -86,7 +101,7 @@ class Redirect:
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
         "What `import` asks of a finder."
         finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        spec = _first_spec(finders, name, path, target)
         if not spec:
             return None
         folders = [*(spec.submodule_search_locations or ())]

@@ -74,8 +74,11 @@ _SYSTEM = ("/usr", "/lib", "/lib64", "/opt", "/System", "/nix", sys.prefix, sys.
 
 def _installed_from(root: Path, loaded: Collection[Path]) -> set[Path]:
     packages = {parent for file in loaded for parent in file.parents if parent.name.endswith("-packages")}
-    own = [d for d in metadata.distributions(path=[*map(str, packages)]) if is_installed_from(d, root)]
-    return {Path(str(file.locate())).resolve() for d in own for file in d.files or ()} & set(loaded)
+    installed = set()
+    for distribution in metadata.distributions(path=[*map(str, packages)]):
+        if distribution.files and is_installed_from(distribution, root):
+            installed |= {Path(str(file.locate())).resolve() for file in distribution.files}
+    return installed & set(loaded)
 
 
 def _used_outside(side: Workspace) -> set[Path]:
@@ -111,7 +114,8 @@ def _native_sources(side: Workspace, changed: set[str]) -> list[str]:
 
 
 def _stale_binaries(side: Workspace, borrowed: list[Path], changed: set[str]) -> Iterator[tuple[Path, str]]:
-    if not (sources := _native_sources(side, changed)):
+    sources = _native_sources(side, changed)
+    if not sources:
         return
     binaries = [path for path in _used_outside(side) if _BINARY.search(path.name)]
     build_text = " ".join([*sources, *(_text(side.places.root / name) for name in ("setup.py", *sources))])
@@ -121,7 +125,7 @@ def _stale_binaries(side: Workspace, borrowed: list[Path], changed: set[str]) ->
     for path in own:
         yield path, sources[0]
 
-
+# %% ../../../nbs/questions/revisions/06_stand_ins.ipynb #5a2ca096
 def _stale_copies(side: Workspace, unread: set[str]) -> Iterator[tuple[Path, str]]:
     "Such as a package that is installed under another name than its folder's."
     names = {os.path.basename(source) for source in unread}
@@ -176,8 +180,7 @@ def _shared_caches(side: Workspace) -> list[Path]:
     return [
         path
         for path in sorted((outside | borrowed) - side.logged("created"))
-        if (path in asked_for or _is_in_a_cache(path))
-        and not (any(map(path.is_relative_to, places.read_only)) or is_library_file(str(path)))
+        if (path in asked_for or _is_in_a_cache(path)) and not (places.is_read_only(path) or is_library_file(str(path)))
     ]
 
 

@@ -23,12 +23,13 @@ import torch
 from torch import Tensor, nn
 
 from ...base.errors import BenchmarkError
+from ...base.notes import code_of, severity_of
 from ...base.progress import Progress
 from ...base.units import MIB, format_mib, format_ms, format_si
 from ...core import has_eager_int8
 from ...devices.device import Device
 from ...devices.environment import describe_environment, describe_machine
-from ...engine.events import explain
+from ...engine.reasons import explain
 from ..measure.measure import benchmark, measure_energy, measure_memory, measure_speed
 from ...sensors import cpu_power
 from ...sensors.nvml import open_card
@@ -59,7 +60,8 @@ def matmul_chain(device: Device) -> tuple[nn.Module, Tensor]:
     "A model that keeps `device` busy for at least 5 ms, if a width of 4096 can, and its input."
     for width in (128, 256, 512, 1024, 2048, 4096):
         layer = nn.Linear(width, width, bias=False, device=device.torch_device)
-        model, x = nn.Sequential(*[layer, nn.Tanh()] * 4), torch.randn(width, width, device=device.torch_device)
+        model = nn.Sequential(*[layer, nn.Tanh()] * 4)
+        x = torch.randn(width, width, device=device.torch_device)
         if plain_loop(model, x, 0.05)[0] >= 0.005:
             break
     return model, x
@@ -68,29 +70,36 @@ def matmul_chain(device: Device) -> tuple[nn.Module, Tensor]:
 @torch.no_grad()
 def plain_loop(model: nn.Module, x: Tensor, length_s: float) -> tuple[float, int]:
     "The seconds that one call takes in a loop of about that length, and how many calls were made in all."
-    calls, total, call_s = 1, 0, nan
+    calls = 1
+    total = 0
     for _ in range(3):  # the first two find how many calls fill the time
         started_s = time.perf_counter()
         for _ in range(calls):
             output = model(x)
         output.flatten()[0].item()
-        call_s, total = (time.perf_counter() - started_s) / calls, total + calls
+        call_s = (time.perf_counter() - started_s) / calls
+        total += calls
         calls = max(int(length_s / call_s), 1) if total > 1 else 1
     return call_s, total
 
 # %% ../../../nbs/questions/selftest/00_selftest.ipynb #5056e4d5
-_TURNS, _TRIES = 3, 3
+_TURNS = 3  # the fewest that have a median
+_TRIES = 3
+_TURN_S = 0.7
 
 
 def latency(device: Device, workload: tuple[nn.Module, Tensor] | None = None) -> Check:
     "The median latency against a long loop."
     model, x = workload or matmul_chain(device)
     slack = 1.05 if device.is_accelerator else 1.15
-    references_ms, measured_ms = [1e3 * plain_loop(model, x, 0.7)[0]], list[float]()
+    references_ms = [1e3 * plain_loop(model, x, _TURN_S)[0]]
+    measured_ms = []
     for turn in range(1, _TURNS * _TRIES + 1):
-        measured_ms.append(measure_speed(model, x, device=device.name, max_time=0.7, **_JOB).p50_ms)
-        references_ms.append(1e3 * plain_loop(model, x, 0.7)[0])
-        got_ms, low_ms, high_ms = statistics.median(measured_ms), min(references_ms) / slack, max(references_ms) * slack
+        measured_ms.append(measure_speed(model, x, device=device.name, max_time=_TURN_S, **_JOB).p50_ms)
+        references_ms.append(1e3 * plain_loop(model, x, _TURN_S)[0])
+        got_ms = statistics.median(measured_ms)
+        low_ms = min(references_ms) / slack
+        high_ms = max(references_ms) * slack
         if turn % _TURNS == 0 and low_ms <= got_ms <= high_ms:
             break
     return Check(
@@ -108,7 +117,8 @@ def _allocates(x: Tensor, size_bytes: int) -> Tensor:
 def peak_memory(device: Device, mib: float = 32, isolate: bool = True) -> Check:
     "A call that allocates `mib` beside an input of 1 MiB."
     ballast = torch.zeros(8 * MIB, dtype=torch.uint8, device=device.torch_device)
-    sample, options = (ballast[:MIB], int(mib * MIB)), _JOB if isolate else {"isolate": False}
+    sample = (ballast[:MIB], int(mib * MIB))
+    options = _JOB if isolate else {"isolate": False}
     memory = measure_memory(_allocates, sample, device=device.name, **options)
     if memory.reason:
         return Check("skipped", note=memory.reason)
@@ -119,7 +129,8 @@ def peak_memory(device: Device, mib: float = 32, isolate: bool = True) -> Check:
 def macs(device: Device, trains: bool = False) -> Check:
     "A convolution and a linear layer. Training adds a gradient for each weight, and one for the second layer's input."
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(8 * 6 * 6, 10))
-    convolution, linear = 2 * 6 * 6 * (8 * 3 * 3 * 3), 2 * 288 * 10
+    convolution = 2 * 6 * 6 * (8 * 3 * 3 * 3)
+    linear = 2 * 288 * 10
     options = _BRIEF | {"workload": Training()} if trains else _BRIEF
     found = benchmark(
         model, torch.ones(2, 3, 8, 8), metrics=("compute", "speed"), devices=device.name, strict=True, **options
@@ -148,18 +159,19 @@ def energy(device: Device, workload: tuple[nn.Module, Tensor] | None = None) -> 
     try:
         has_counter = _counted_joules(device, partial(plain_loop, model, x, 1.0)) > 0  # this also brings up the power
     except BenchmarkError as error:
-        return Check("skipped", note=str(error))
+        return Check("skipped", note=error.reason)
     if not has_counter:
         return Check("skipped", note="There is no energy counter that can be read here.")
     calls: list[int] = []
     expected = _counted_joules(device, lambda: calls.append(plain_loop(model, x, _LONG_WINDOW_S)[1])) / calls[0]
-    found, tolerance = measure_energy(model, x, device=device.name, **_JOB), 0.05 if device.is_accelerator else 0.2
+    found = measure_energy(model, x, device=device.name, **_JOB)
+    tolerance = 0.05 if device.is_accelerator else 0.2  # a processor's counter has the rest of the machine in it
     error_share = found.joules / expected - 1
     return Check(
         "pass" if abs(error_share) <= tolerance else "fail",
         f"{format_si(expected, 'J')} ±{tolerance:.0%}",
         format_si(found.joules, "J"),
-        " ".join(found.notes[2:]),
+        " ".join(note for note in found.notes if severity_of(note) != "fact"),
         error_share,
     )
 
@@ -182,24 +194,27 @@ def _reads_address_zero(x: Tensor) -> None:
     ctypes.string_at(0)
 
 
-def _survives(device: Device, model: Callable[..., object], sample: Tensor, status: str, says: str) -> Check:
+def _survives(
+    device: Device, model: Callable[..., object], sample: Tensor, status: str, is_the_cause: Callable[[str], bool]
+) -> Check:
     mine = torch.ones(4, device=device.torch_device)
     speed = benchmark(model, sample, metrics="speed", devices=device.name, **_BRIEF).speed[device.name]
     after = measure_speed(torch.neg, mine, **_BRIEF).status if mine.sum().item() == 4 else "damaged"
-    got = speed.status if says in speed.reason else f"{speed.status} for another reason"
+    got = speed.status if is_the_cause(speed.reason) else f"{speed.status} for another reason"
     return _exactly(f"{status}, then ok", f"{got}, then {after}", speed.reason)
 
 
 def crash(device: Device) -> Check:
     "A model that reads address zero."
-    return _survives(device, _reads_address_zero, torch.ones(1), "crashed", "The worker")
+    return _survives(device, _reads_address_zero, torch.ones(1), "crashed", lambda reason: code_of(reason) == "died")
 
 
 def device_side_assert(device: Device) -> Check:
     "An index out of range, which on CUDA ruins the context of the process that it happens in."
     if device.kind != "cuda" or torch.version.hip:
         return Check("skipped", note="Only NVIDIA's GPUs have these.")
-    return _survives(device, nn.Embedding(4, 4), torch.tensor([9]), "failed", "device-side assert")
+    cudas_words = "device-side assert"  # CUDA's error has no class or code of its own
+    return _survives(device, nn.Embedding(4, 4), torch.tensor([9]), "failed", lambda reason: cudas_words in reason)
 
 # %% ../../../nbs/questions/selftest/00_selftest.ipynb #df6b37d4
 CASES: dict[str, Callable[[Device], Check]] = {
@@ -221,7 +236,7 @@ def run_case(name: str, device: Device) -> Check:
             warnings.simplefilter("ignore")  # some cases fail on purpose
             found = CASES[name](device)
     except Exception as error:
-        found = Check("fail", got="an error", note=str(explain(error)))
+        found = Check("fail", got="an error", note=explain(error).reason)
     return replace(found, name=name)
 
 

@@ -29,7 +29,7 @@ from ..measure.candidates import Candidate, subject_of
 from ..measure.result import BenchmarkResult, comparable, result_of
 from .accesses import following_paths, listen, stop_listening
 from .grid import Point
-from .point_inputs import InputRecorder, states_now
+from .point_inputs import InputRecorder, recorded_inputs, states_now
 from .store import Measured
 from ...runner import run_on_devices
 from ...step.step import Metric
@@ -106,7 +106,7 @@ class Plan:
                 result = self._run(partial(_recorded, subjects, recorder), point, progress, excluded)
             finally:
                 stop_listening(recorder)  # for a job that ran in this process
-            return Measured(result, recorder.inputs(self.store_folder))
+            return Measured(result, recorded_inputs(recorder.log, self.store_folder))
 
     def _run(
         self,
