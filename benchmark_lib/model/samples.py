@@ -74,7 +74,7 @@ def _choose_by_index(items: Any, limit: int) -> _Reading:
         reading.shapes = set(map(_shape_of, items))
     return reading
 
-
+# %% ../../nbs/model/07_samples.ipynb #a7165c99
 def _copied(item: Any) -> Any:
     "A generator may fill one buffer again and again."
     return map_tensors(lambda x: copy_to(x, x.device), item)
@@ -143,9 +143,8 @@ class Samples:
     ) -> None:
         if limit is not None:
             limit = check_count("limit", limit, least=1)
-        if isinstance(items, str | bytes | Mapping | Inputs) or not (
-            isinstance(items, Iterable) or hasattr(items, "__getitem__")
-        ):
+        can_be_read = isinstance(items, Iterable) or hasattr(items, "__getitem__")
+        if not can_be_read or isinstance(items, str | bytes | Mapping | Inputs):
             raise TypeError(f"`Samples` takes a list or another iterable of samples, not a {type(items).__name__}.")
         reading = _read(items, limit)
         if not reading.kept:

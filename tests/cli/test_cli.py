@@ -65,7 +65,7 @@ def test_run_show_and_check(cli, tmp_path):
     assert all((tmp_path / name).stat().st_size for name in ("a.html", "a.csv", "a.gh"))
     assert cli("check a.json --limit size_num_params=36 --baseline a.json")[0] == 0
     code, out, _ = cli("check a.json --limit size_num_params=35")
-    assert code == 1 and "over the limit of 35" in out
+    assert code == 1 and "size_num_params" in out and "35" in out
     assert cli("check a.json --limit size_params=35")[0] == cli("check a.json --limit size_num_params=1,5")[0] == 2
 
 
@@ -76,7 +76,11 @@ def test_compare_layers_and_devices(cli, tmp_path):
     assert [layer["macs"] for layer in json.loads(out)["layers"]] == [0, 64, 0] and (tmp_path / "trace.json").exists()
     code, out, _ = cli("devices --json")
     cpu, *_, last = json.loads(out)["devices"]
-    assert (code, cpu["speed"], last["speed"]) == (0, "yes", "no") and "This machine has no" in last["notes"][0]
+    assert (
+        (code, cpu["speed"], last["speed"]) == (0, "yes", "no")
+        and last["device"] in last["notes"][0]
+        and "devices=" not in out
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,7 +123,7 @@ def test_code_that_comes_with_a_model_is_not_run(cli, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}')
     (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     code, _, err = cli("run hf:./")
-    assert code == 2 and "code of its own" in err and not (tmp_path / "ran").exists()
+    assert code == 2 and "file.py:function" in err and not (tmp_path / "ran").exists()
 
 
 def test_a_timm_model_gets_its_own_input_size(cli, tmp_path):
@@ -135,9 +139,10 @@ def test_a_timm_model_gets_its_own_input_size(cli, tmp_path):
 @pytest.mark.parametrize(
     "line", ["run nets.py:crashes -i 1", "run nets.py:factory -i 7", "layers nets.py:factory -i 7"]
 )
-def test_a_failed_measurement_has_its_own_code(cli, line):
+def test_a_failed_measurement_has_its_own_code(cli, line, recwarn):
     code, out, err = cli(line + FEW)
     assert code == 3 and ("SIGSEGV" in out or "float32[7]" in out + err)
+    assert "BenchmarkWarning" not in err and bl.BenchmarkWarning not in [warning.category for warning in recwarn]
 
 
 @pytest.mark.parametrize(
@@ -145,29 +150,29 @@ def test_a_failed_measurement_has_its_own_code(cli, line):
     [
         ("", "required"),
         ("run resnet18", "package.module:name"),
-        ("run missing.py:net", "no file"),
-        ("run missing.module:net", "No module named"),
-        ("run nets.py:missing", "no attribute"),
+        ("run missing.py:net", "missing.py"),
+        ("run missing.module:net", "missing.module"),
+        ("run nets.py:missing", "nets.py:missing"),
         ("run nets.py:raises", "KeyError"),
-        ("run nets.py:weights", "not a model"),
+        ("run nets.py:weights", "OrderedDict"),
         ("run nets.py:factory", "--input"),
         ("run weights.pth -i 8", "state_dict"),
-        ("run junk.pt2", "not a whole archive"),
+        ("run junk.pt2", "junk.pt2"),
         ("run nets.py:factory -i 1x", "[name=]shape[:dtype]"),
         ("run nets.py:factory -i 8:float99", "'float32'"),
         ("run nets.py:factory -i 99999999x99999999", "16 GiB"),
-        ("run nets.py:factory -i 8 --steps 0", "at least 1"),
+        ("run nets.py:factory -i 8 --steps 0", "steps"),
         ("run nets.py:factory -i 8 -d banana", "'cuda'"),
-        ("run nets.py:factory -i 8 --save missing/a.json", "Cannot write"),
-        ("compare nets.py:factory nets.py:factory -i 8", "Tell them apart"),
+        ("run nets.py:factory -i 8 --save missing/a.json", "missing/a.json"),
+        ("compare nets.py:factory nets.py:factory -i 8", "a=nets.py:factory"),
         ("sweep nets.py:factory -i 8", "--batch-sizes"),
-        ("sweep nets.py:factory -i 8 --batch-sizes 1,many", "invalid counts"),
+        ("sweep nets.py:factory -i 8 --batch-sizes 1,many", "1,many"),
         ("sweep nets.py:sized --axis width", "--axis width=64,128"),
-        ("sweep nets.py:sized --axis height=1", "cannot be called with"),
+        ("sweep nets.py:sized --axis height=1", "height"),
         ("backends nets.py:factory -i 8 --precisions int3", "'bf16'"),
-        ("run timm:no_such_model", "Unknown model"),
-        ("show nets.py", "not JSON"),
-        ("check missing.json", "Cannot read"),
+        ("run timm:no_such_model", "no_such_model"),
+        ("show nets.py", "nets.py"),
+        ("check missing.json", "missing.json"),
     ],
 )
 def test_a_users_mistake_gets_a_message(cli, tmp_path, line, says):

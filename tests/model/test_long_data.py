@@ -46,15 +46,18 @@ def test_sorted_data_is_not_judged_by_its_start(make, error, has_seen_all):
 
 def test_a_large_sample_that_was_not_chosen_makes_the_peak_a_bound():
     data = bl.Samples([*[torch.ones(1, 4)] * 400, torch.ones(999, 4)], limit=2)
-    with pytest.raises(bl.InconclusiveError, match="lower bound"):
-        bl.check(bl.benchmark(nn.Linear(4, 4), data, metrics="memory", **HERE), {"memory_cpu_peak_mib": 0.01})
+    result = bl.benchmark(nn.Linear(4, 4), data, metrics="memory", **HERE)
+    assert "peak_mib" in result.memory["cpu"].lower_bounds
+    with pytest.raises(bl.InconclusiveError, match="memory_cpu_peak_mib"):
+        bl.check(result, {"memory_cpu_peak_mib": 0.01})
 
 
 def test_a_mean_over_a_choice_of_texts_passes_no_limit():
     layer = nn.Linear(4, 4)
     texts = bl.Samples([*["a"] * 400, "a" * 9999], limit=2)
     result = bl.benchmark(lambda text: layer(torch.ones(len(text), 4)), texts, metrics="compute", **HERE)
-    with pytest.raises(bl.InconclusiveError, match="an estimate"):
+    assert result.compute.estimated
+    with pytest.raises(bl.InconclusiveError, match="compute_macs"):
         bl.check(result, {"compute_macs": 100})
 
 
@@ -65,7 +68,7 @@ def test_the_start_of_endless_data_passes_no_limit_unless_it_was_asked_for():
 
     bl.check(measured(limit=5), {"compute_macs": 16})
     result = measured()
-    assert "(partial)" in repr(result)
+    assert result.compute.partial and result.speed["cpu"].partial and "(partial)" in repr(result)
     for key in ("compute_macs", "speed_cpu_p50_ms"):
-        with pytest.raises(bl.InconclusiveError, match="start of the data"):
+        with pytest.raises(bl.InconclusiveError, match=key):
             bl.check(result, {key: 1000})

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 from benchmark_lib.model import digests, outputs
 from benchmark_lib.model.outputs import agreement_of, outputs_of
 
@@ -93,4 +94,5 @@ def test_a_comparison_finds_an_error_in_one_row(sample, monkeypatch):
     models = {"base": torch.clone, "same": torch.positive, "spoiled": spoiled}
     found = bl.compare(models, sample, metrics="size", isolate=False).agreement
     assert [found[name].agrees for name in models] == [True, True, False]
-    assert found["spoiled"].argmax_match == pytest.approx(59 / 60) and "in blocks" in " ".join(found["same"].notes)
+    assert found["spoiled"].argmax_match == pytest.approx(59 / 60)
+    assert "compared_in_blocks" in map(code_of, found["same"].notes)

@@ -12,10 +12,15 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 from benchmark_lib.step import step
 
 MIB = 2**20
 HERE = {"devices": "cpu", "isolate": False}
+
+
+def coded(record):
+    return {code_of(note): note for note in record.notes}
 
 
 def rows(*counts, width=4):
@@ -48,7 +53,7 @@ def test_each_kind_of_data_is_read_once_and_leaves_no_trace(make):
 
 def test_the_limit_and_mistakes():
     endless = bl.Samples(map(torch.ones, itertools.count(1)), limit=3)
-    assert "first 3 samples" in bl.measure_speed(torch.neg, endless, **QUICK).notes[0]
+    assert len(endless) == 3 and "data_cut" in coded(bl.measure_speed(torch.neg, endless, **QUICK))
     assert bl.Samples([1, 2], limit=2).notes == ()
     for items, error in (([], ValueError), (iter([]), ValueError), ({"x": 1}, TypeError), (3, TypeError)):
         with pytest.raises(error):
@@ -59,11 +64,11 @@ def test_a_short_run_on_sorted_data_is_shuffled_seeded_and_says_so():
     def timed(steps):
         seen = []
         speed = bl.measure_speed(seen.append, bl.Samples(range(100)), steps=steps, warmup=0, isolate=False)
-        return seen[1:], " ".join(speed.notes)
+        return seen[1:], coded(speed)
 
     (few, note), (again, _), (every, no_note) = timed(20), timed(20), timed(100)
-    assert few == again and 30 < np.mean(few) < 70 and "saw 20 of 100" in note
-    assert sorted(every) == [*range(100)] and "saw" not in no_note
+    assert few == again and 30 < np.mean(few) < 70 and "20 of 100" in note["unseen_samples"]
+    assert sorted(every) == [*range(100)] and "unseen_samples" not in no_note
 
 
 @pytest.mark.parametrize("isolate", [True, False])
@@ -99,7 +104,7 @@ def test_counts_that_depend_on_the_values_and_a_survey_that_is_cut_short(monkeyp
     assert bl.measure_compute(lambda x, mask: layer(x[mask]), masks, isolate=False).macs == 6
     monkeypatch.setattr(step.survey, "__defaults__", (0,))
     compute = bl.measure_compute(layer, rows(1, 1, 1, 5), isolate=False)
-    assert compute.macs == 8 and "only 2 of 4 samples" in compute.notes[0]
+    assert compute.macs == 8 and "2 of 4" in coded(compute)["partly_surveyed"]
 
 
 def test_each_sample_is_put_back():
@@ -113,16 +118,16 @@ def test_compiling_for_a_new_shape_is_preparation():
     speed = bl.measure_speed(
         nn.Linear(4, 4), rows(2, 3, 4, 3), backend=bl.Compile(backend="eager", dynamic=False), steps=8, warmup=0
     )
-    assert (speed.compilations, speed.matches_eager) == (3, True) and "during timing" not in " ".join(speed.notes)
+    assert (speed.compilations, speed.matches_eager) == (3, True) and "recompiled" not in coded(speed)
 
 
 def test_a_failure_names_the_sample_and_a_label_gets_a_hint():
     odd = bl.Samples([torch.ones(1, 4)] * 7 + [torch.ones(1, 5)])
     result, _ = quick_benchmark(nn.Linear(4, 1), odd, steps=8)
-    assert all("On sample 7" in r.reason and "float32[1, 5]" in r.reason for r in (result.compute, result.speed["cpu"]))
+    assert all("sample 7" in r.reason and "float32[1, 5]" in r.reason for r in (result.compute, result.speed["cpu"]))
     labelled = TensorDataset(torch.ones(4, 4), torch.arange(4))
     for data in (labelled, DataLoader(labelled, batch_size=2)):
-        assert "drop the label" in quick_benchmark(nn.Linear(4, 1), bl.Samples(data))[1][0]
+        assert "Samples(x for x, _ in loader)" in quick_benchmark(nn.Linear(4, 1), bl.Samples(data))[1][0]
 
 
 def test_training_generation_layers_and_sweeps_take_samples():
@@ -150,9 +155,8 @@ def test_agreement_covers_every_sample_and_names_the_worst():
     data = bl.Samples(torch.tensor([[1.0, index + 2]]) for index in range(20))
     found = bl.compare({"base": torch.abs, "odd": lambda x: x.flip(1) if x[0, 1] == 15 else x}, data, metrics="size")
     odd = found.agreement["odd"]
-    assert (odd.agrees, odd.worst_sample, odd.argmax_match) == (False, 13, 0.95) and "worst is sample 13" in odd.notes[
-        0
-    ]
+    assert (odd.agrees, odd.worst_sample, odd.argmax_match) == (False, 13, 0.95)
+    assert "sample 13" in coded(odd)["samples_differ"]
 
 
 def test_scores_for_each_example_give_a_paired_drop(tmp_path):
@@ -174,4 +178,5 @@ def test_scores_for_each_example_give_a_paired_drop(tmp_path):
 @pytest.mark.parametrize("given", ["good", [], None])
 def test_a_score_that_is_no_number_gets_a_reason(given):
     found, warned = with_warnings(bl.compare, {"a": torch.abs}, torch.ones(1), metrics="size", score=lambda _: given)
-    assert math.isnan(found.scores["a"].value) and "must give a number" in warned[0]
+    assert math.isnan(found.scores["a"].value) and found.scores["a"].status == "failed"
+    assert "`score`" in warned[0] and repr(given) in warned[0]

@@ -1,6 +1,7 @@
 """Stores that earlier code wrote. They are never regenerated: a failure here means that a user's store is turned away.
 
 `stores.v1` and `stores.v2` are from the two releases, and `stores.v2.inputs` from the last code to write version 2.
+`stores.v3` has the present format, and keys of version 4.
 """
 
 import json

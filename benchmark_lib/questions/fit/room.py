@@ -67,7 +67,7 @@ class DriverMemory(Metric):
     def measure(self, step: Step) -> _Bytes:
         "Make one call, and ask the driver."
         step.call()
-        return _Bytes(size_bytes=step.work.place.offers("driver_allocated_memory")())
+        return _Bytes(size_bytes=step.work.device.offers("driver_allocated_memory")())
 
 
 def taken_mib(result: BenchmarkResult, device: Device) -> float:

@@ -28,7 +28,6 @@ from ...model.reach import reachable
 from ...ops.batch import batch_dim
 from ..measure.candidates import Candidate
 from ...runner import run_on_devices
-from ...workloads.serving import Serving
 from ...workloads.training import Training
 from ...workloads.work import Inference
 
@@ -78,7 +77,7 @@ def _batch_dim(subject: Subject, devices: Sequence[Device]) -> int:
     if subject.options.setup.batch_size or subject.options.setup.workload.is_batch_first:
         return 0
     options = subject.options.updated(strict=False)
-    if isinstance(options.setup.workload, Serving):
+    if options.setup.workload.arrivals is not None:
         options = options.updated(workload=Inference())
     if not isinstance(subject.model, ModelFile):  # a backend that cannot run here has no say in where the batch is
         options = options.updated(backend="eager")
