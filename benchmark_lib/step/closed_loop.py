@@ -129,7 +129,6 @@ class ClosedLoop(Driver):
         self.clock = clock or time.perf_counter
         self.source = source_of(step.work, step.feeds)
         self.timer = Timer(self.source.call, self.clock, self.source.before_each, step.heartbeat)
-        self.is_started = False
         self.is_steadied = False  # whether malloc keeps what is freed
         self.notes: list[str] = []
         self.latency_s = math.nan  # of one reading, as the warm-up found it
@@ -158,7 +157,6 @@ class ClosedLoop(Driver):
         self.contention = Contention(self.step.work.device)
         self.position = position
         self.source.seek(position)
-        self.is_started = True
 
     def turn(self, calls: int, untimed: int = 0) -> list[float]:
         "Time that many calls. The untimed ones come first, on the samples before, so that none is passed over."
@@ -192,7 +190,7 @@ class ClosedLoop(Driver):
         return self.timeline()
 
     def so_far(self, least_s: float) -> Timeline:
-        if not self.is_started:
+        if not self.timer.listeners:  # it has not been started
             self.start()
         while self.meter.wall_s < least_s:
             self.latencies_s += self.timer.round()
