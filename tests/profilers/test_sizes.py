@@ -65,7 +65,8 @@ def test_an_index_or_a_mask_leaves_the_count_exact(name, tensor):
 def test_a_bound_passes_no_limit():
     result = bl.benchmark(holding("w", noise(torch.uint8, 64, 64)), (), metrics="size", isolate=False)
     bl.check(result, {"size_weight_bytes": 5000})
-    with pytest.raises((AssertionError, bl.BenchmarkError), match="lower bound"):
+    assert result.size.num_params < 1000 and result.size.lower_bounds == ("num_params",)
+    with pytest.raises((AssertionError, bl.BenchmarkError), match="size_num_params"):
         bl.check(result, {"size_num_params": 1000})
 
 

@@ -66,7 +66,8 @@ def test_gradients_belong_to_their_modules():
 
 
 def test_a_wait_is_outside_any_op_and_the_ceilings_are_measured_once(monkeypatch):
-    monkeypatch.setattr("benchmark_lib.sensors.contention.Contention.notes", lambda *_: [])
+    monkeypatch.setattr("psutil.cpu_times", lambda percpu: [])  # the ceilings of a busy machine are not kept
+    monkeypatch.setattr("benchmark_lib.sensors.contention.throttled_s", lambda: 0.0)
     first, second = (bl.diagnose(lambda: time.sleep(0.02), (), isolate=False, **BRIEF) for _ in range(2))
     assert first.ceilings == second.ceilings and first.ceilings.gflops > 0 and first.ceilings.gb_per_s > 0
     assert first.bound == "overhead" and code_of(first.findings[0]) == "time_outside_ops" and "100%" in first.findings[0]
@@ -145,8 +146,9 @@ def test_memory_is_predicted_on_the_meta_device(kind, workload):
 def test_a_prediction_is_called_one_wherever_it_is_shown(tmp_path):
     result = bl.benchmark(mlp().to("meta"), torch.ones(1, 16), metrics=("size", "memory"), devices="cpu")
     result.save(tmp_path / "result.json")
-    with pytest.warns(bl.BenchmarkWarning, match="leaves out size_disk_bytes of Sequential .a lower bound..$"):
+    with pytest.warns(bl.BenchmarkWarning, match="size_disk_bytes of Sequential") as caught:
         result.to_github_benchmark(tmp_path / "feed.json")
+    assert "memory" not in str(caught[0].message) and "disk" not in (tmp_path / "feed.json").read_text()
     loaded = bl.load(tmp_path / "result.json")
     shown = [repr(loaded), loaded.memory["cpu"]._repr_html_(), loaded.plot().axes[0].get_title()]
     assert all("(predicted)" in text for text in [*shown, (tmp_path / "feed.json").read_text()])
