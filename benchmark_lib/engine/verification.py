@@ -36,7 +36,7 @@ def has_int8_weights(model: object) -> bool:
 
 def _against_eager(step: Step, other: Step, sample: Callable[[], Inputs | None] = lambda: None) -> Agreement:
     setup = step.options.setup
-    reference = outputs_of(rehearsing(step.eager(), None).call(sample()), float32_rounding(step.work.place))
+    reference = outputs_of(rehearsing(step.eager(), None).call(sample()), float32_rounding(step.work.device))
     lowered = other.work.precision
     if other.prepared and not lowered:
         # A compiler may round an INT8 model's activations the other way.

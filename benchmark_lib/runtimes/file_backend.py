@@ -47,8 +47,8 @@ from benchmark_lib.runtimes.flattening import (
 from .keeping import keep_export
 from .listing import Listing
 from .probing import probed
+from ..sensors.contention import own_cores
 from ..sensors.host_memory import live_bytes, peak_resident_bytes
-from ..sensors.load import own_cores
 from ..workloads.work import Forward, Workload
 
 # %% ../../nbs/runtimes/10_file_backend.ipynb #2dd921d2

@@ -28,7 +28,7 @@ from ...runtimes.cuda_graph import CudaGraph
 from ...runtimes.file_backend import FileBackend
 from ...runtimes.flattening import specs_of
 from ...runtimes.onnx import OnnxRuntime
-from ...sensors.load import own_cores
+from ...sensors.contention import own_cores
 from ...workloads.work import Inference
 
 # %% ../../../nbs/questions/tune/02_techniques.ipynb #311da1ef
