@@ -12,8 +12,6 @@ from typing import Any, Literal
 
 from ..base.errors import Status
 from ..base.notes import Note
-from .reasons import explain as explain
-from .reasons import is_out_of_memory as is_out_of_memory
 
 # %% ../../nbs/engine/00_events.ipynb #08d7ff04
 Activity = Literal["starting", "loading", "preparing", "first_call", "checking", "task"]

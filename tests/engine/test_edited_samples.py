@@ -13,6 +13,7 @@ from helpers import QUICK, all_nan, quick_benchmark, spin
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 from benchmark_lib.step.step import Step
 
 
@@ -54,7 +55,7 @@ def test_an_edit_is_undone_before_each_call(name, isolate):
         assert edit(x), "not the sample"
 
     result, warned = quick_benchmark(model, bl.Inputs(sample := make()), isolate=isolate)
-    assert warned == [] and "put back" in " ".join(result.speed["cpu"].notes) and edit(sample)
+    assert warned == [] and "sample_put_back" in map(code_of, result.speed["cpu"].notes) and edit(sample)
     assert bl.profile_layers(model, bl.Inputs(make()), isolate=isolate, **QUICK).status == "ok"
 
 
@@ -68,7 +69,7 @@ def test_a_model_that_leaves_its_sample_alone_pays_nothing():
 def test_an_iterator_that_is_used_up_gives_no_figures(isolate):
     result, _ = quick_benchmark(sum, iter([1, 2]), isolate=isolate)
     for record in (result.compute, result.speed["cpu"], result.memory["cpu"], result.energy["cpu"]):
-        assert all_nan(record) and "uses up a list_iterator" in record.reason
+        assert all_nan(record) and record.status == "unsupported" and "list_iterator" in record.reason
 
 
 def test_an_edit_that_begins_late_gives_no_figures():

@@ -8,6 +8,7 @@ from helpers import mlp
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 
 MIB = 2**20
 X = torch.ones(2, 16)
@@ -34,7 +35,8 @@ def test_a_wait_for_the_device_is_found(card):
 def test_the_largest_batch_is_the_one_that_fills_the_device(card):
     card.capacity_bytes = 10 * MIB + 1000
     best = bl.largest_batch(nn.ReLU(), torch.ones(1, 2**14), device="sim", steps=1, warmup=0)
-    assert best.point["batch_size"] == 80 and "out of memory" in best.memory["sim"].notes[0]
+    assert best.point["batch_size"] == 80 and code_of(best.memory["sim"].notes[0]) == "next_batch"
+    assert "out of memory" in best.memory["sim"].notes[0]  # the status of that batch
 
 
 def test_a_request_ends_when_the_device_has_done_it(card):

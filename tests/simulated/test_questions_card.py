@@ -16,6 +16,7 @@ from helpers import QUICK, mlp
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 from benchmark_lib.devices.device import Device
 from benchmark_lib.devices.settings import changed_settings, read_settings
 from benchmark_lib.extend import Backend, Step
@@ -150,7 +151,7 @@ def test_a_cuda_graph_leaves_its_samples_alone(model):
 
 def test_a_cuda_graph_is_not_said_to_change_its_sample():
     speed = bl.measure_speed(mlp(), X, device="sim", backend=MockGraph(), isolate=False, **QUICK)
-    assert speed.matches_eager is True and not any("its sample" in note for note in speed.notes)
+    assert speed.matches_eager is True and "sample_put_back" not in map(code_of, speed.notes)
 
 
 def test_a_cuda_graph_is_not_captured_in_the_caller(monkeypatch):
@@ -171,4 +172,4 @@ def test_replicas_are_not_strangers_on_the_card(id_offset, strangers):
         return x.neg()
 
     speed = bl.measure_speed(model, X, device="sim", workload=bl.Serving(100, replicas=2), steps=5, warmup=0)
-    assert [note[:7] for note in speed.notes if "hold this GPU" in note] == ["1 other"] * strangers
+    assert [note.split()[0] for note in speed.notes if code_of(note) == "shared_gpu"] == ["1"] * strangers

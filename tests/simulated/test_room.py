@@ -56,7 +56,7 @@ def test_the_largest_batch_does_not_depend_on_where_the_model_is_kept(mib, isola
     best = bl.largest_batch(Widens(mib).to("sim"), X, isolate=isolate, **ONE_CALL)
     row_mib = 1 / 4 + 1 / 256
     assert best.point["batch_size"] == int((10 - mib) / row_mib)
-    assert "Your own copy of the model" in best.memory["sim"].notes[1]
+    assert code_of(best.memory["sim"].notes[1]) == "own_copy"
 
 
 def test_a_batch_sweep_has_the_room_beside_one_copy():
@@ -137,5 +137,5 @@ def test_a_device_whose_memory_is_the_hosts_has_the_hosts_limit(card, monkeypatc
     monkeypatch.setattr(torch.sim, "driver_allocated_memory", driver_bytes, raising=False)
     monkeypatch.setattr(largest_batch, "free_bytes", lambda: 20 * 2**30)
     best = bl.largest_batch(as_on_mps, X[:, :1], device="sim", **ONE_CALL)
-    assert 10 <= best.point["batch_size"] <= 13 and "14.0 GiB is safe" in best.memory["sim"].notes[0]
+    assert 10 <= best.point["batch_size"] <= 13 and "14.0 GiB" in best.memory["sim"].notes[0]
     assert not best.custom

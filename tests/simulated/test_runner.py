@@ -151,7 +151,7 @@ def test_a_batch_sweep_stops_where_the_device_is_full(card):
     sizes = [1, 4096, 8192]
     found, _ = with_warnings(bl.sweep_batch_sizes, nn.Linear(1, 1024), X[:1, :1], sizes, devices="sim", **QUICK)
     assert found.to_dataframe()["speed_sim_status"].tolist() == ["ok", "out_of_memory", "out_of_memory"]
-    assert "Not tried" in found.results[2].speed["sim"].reason
+    assert code_of(found.results[2].speed["sim"].reason) == "not_tried"
 
 
 # The CPU pass
