@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'VERSION', 'CODES', 'Placed', 'check_header', 'file_text', 'encode', 'checked', 'decode', 'encode_record',
-           'decode_record', 'plain_value', 'encode_result', 'decode_result', 'encode_comparison']
+           'decode_record', 'plain_value']
 
 # %% ../../nbs/data/07_format.ipynb #de60f05f
 import re
@@ -203,15 +203,3 @@ def plain_value(value: Any) -> str | bool | int | float | None:
     if not text:
         text = re.sub(r" at 0x[0-9a-f]+", "", str(value))
     return " ".join(str(text).split())[:_LONGEST_LABEL]
-
-# %% ../../nbs/data/07_format.ipynb #8b6d67e3
-def encode_result(result: Any) -> Any:
-    return result._body()["result"]
-
-
-def decode_result(data: dict[str, Any], kind: Any) -> Any:
-    return kind._from_body({"result": data})
-
-
-def encode_comparison(found: Any) -> Any:
-    return found._body()

@@ -61,7 +61,7 @@ class Violation:
         elif record.notes:
             why = " ".join(record.notes)
         else:
-            why = "It does not apply to this run."
+            why = self.entry.caveats.get("bound", "It does not apply to this run.")
         state = {"bound": "a lower bound", "estimated": "an estimate"}.get(self.kind, record.status)
         return f"{self.key} has no exact figure ({state}). {why}"
 
@@ -100,7 +100,7 @@ def _wrong_outputs(table: Entries) -> list[Violation]:
 def violations(
     table: Entries,
     limits: Mapping[str, float | None],  # by flat key; None asks only for a figure that can be relied on
-    outputs_may_differ: bool = True,  # from those of the model itself, as where a score judges them
+    outputs_may_differ: bool = False,  # from those of the model itself, as where a score judges them
 ) -> list[Violation]:
     "Each limit that the figures in `table` are not shown to keep."
     found = []

@@ -7,7 +7,7 @@ __all__ = ['Count', 'Caveat', 'Caveats', 'Figure', 'figure', 'Record', 'declarat
 
 # %% ../../nbs/data/00_record.ipynb #c619d6e2
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from math import isnan, nan
 from typing import Any, Literal
 
@@ -17,7 +17,6 @@ from ..base.notes import Note, code_of, severity_of
 from ..base.report import Remark, Report, Table, merged
 from ..base.stats import calls_for
 from ..base.units import format_in
-from .migration import with_old_notes_coded
 
 # %% ../../nbs/data/00_record.ipynb #1bcce09e
 Count = int | float  # an exact integer, or NaN
@@ -70,7 +69,7 @@ class Record:
 
     status: Status = "ok"
     reason: str = ""
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # ours are each a `Note`; a user's metric may give plain text
     lower_bounds: tuple[str, ...] = ()  # the figures that leave something out
     partial: bool = False  # whether it is from the start of data whose end was not reached
 
@@ -99,15 +98,6 @@ class Record:
     def _labels(self) -> dict[str, Any]:
         "What has a flat key without being a number."
         return {}
-
-    def _mark(self) -> str:
-        return mark_of(self._caveats(""))
-
-    def _flaw(self) -> str:
-        return self._caveats("").get("wrong", "")
-
-    def _shortfall(self, name: str) -> str:
-        return self._caveats(name).get("rough", "")
 
     def _repr_html_(self) -> str | None:
         rows = [[declarations(type(self))[name].label, cell(self, name)] for name in shown("result", [self])]
@@ -194,17 +184,10 @@ def _remark(about: str, record: Record, text: str, is_failure: bool = False) -> 
     return Remark(about, text, is_failure, explained.label if explained else "")
 
 
-def _coded_for_now(record: Record) -> dict[str, Any]:
-    old = with_old_notes_coded({"reason": record.reason, "notes": record.notes})
-    notes = tuple(new if code_of(new) else coded for new, coded in zip(record.notes, old["notes"], strict=True))
-    return {"reason": record.reason if code_of(record.reason) else old["reason"], "notes": notes}
-
-
 def remarks_on(records: Iterable[tuple[str, Record]]) -> list[Remark]:
     "The reasons and notes of labelled records."
     remarks = []
     for about, record in records:
-        record = replace(record, **_coded_for_now(record))
         is_failure = record.status != "ok" or severity_of(record.reason) != "fact"
         remarks.append(_remark(about, record, record.reason, is_failure))
         for note in record.notes:

@@ -28,7 +28,7 @@ def _on_limits(result: BenchmarkResult, limits: Mapping[str, float]) -> list[Fin
     table = result._table()
     for key in limits:
         column(key, [table])  # which refuses an unknown key
-    return [finding_of(violation) for violation in violations(table, limits, outputs_may_differ=False)]
+    return [finding_of(violation) for violation in violations(table, limits)]
 
 
 def _check_is_one_result(given: object) -> None:

@@ -1,13 +1,18 @@
 """Notes keep their codes through files, and reports go by those codes alone."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+from helpers import quick_benchmark
+from torch import nn
 
 import benchmark_lib as bl
 from benchmark_lib.base.notes import Note, code_of
 from benchmark_lib.data.metrics import EnergyRecord, SpeedRecord
+from benchmark_lib.extend import Backend
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHOWN = json.loads((FIXTURES / "notes/shown.json").read_text(encoding="utf-8"))
@@ -46,6 +51,30 @@ def test_an_old_baseline_still_says_that_the_machine_was_busy(tmp_path):
         bl.check(bl.load(FIXTURES / "result.v1.json"), baseline=tmp_path / "old.json")
 
 
+def test_codes_come_back_from_a_file_wherever_a_note_can_be(tmp_path):
+    decision = bl.load(FIXTURES / "notes/decision.v2.json")
+    comparison = decision.comparison
+    comparison = replace(
+        comparison,
+        notes=(MINE,),
+        results=comparison.results | {"plain": replace(timed(reason=MINE, notes=("Mine.", MINE)), name="plain")},
+        agreement=comparison.agreement | {"leaky": replace(comparison.agreement["leaky"], reason=MINE)},
+    )
+    loaded = reloaded(replace(decision, comparison=comparison, notes=(MINE,), reasons={"leaky": MINE}), tmp_path)
+    speed = loaded.comparison.results["plain"].speed["cpu"]
+    notes = [*loaded.notes, loaded.reasons["leaky"], *loaded.comparison.notes, speed.reason, speed.notes[1]]
+    notes.append(loaded.comparison.agreement["leaky"].reason)
+    assert [(note, vars(note)) for note in notes] == [(MINE, vars(MINE))] * 6
+    assert speed.notes[0] == "Mine." and code_of(speed.notes[0]) == ""
+
+
+def test_the_words_of_a_new_note_decide_nothing(tmp_path):
+    lookalikes = ("CO2 is for the birds.", "The machine was busy.")
+    result = reloaded(timed(notes=(*lookalikes, MINE, Note("Hm.", "odd", "wrong"))), tmp_path)
+    assert [remark.text for remark in result._report().listed()] == ["Hm.", MINE, *lookalikes]
+    bl.check(result, baseline=result)
+
+
 def test_a_fact_is_shown_only_with_its_figure():
     fact = Note("It is for Mars.", "grid", "fact", "co2_eq_g")
     result = bl.BenchmarkResult(name="net", energy={"cpu": EnergyRecord(joules=1.0, co2_eq_g=1.0, notes=(fact,))})
@@ -58,3 +87,31 @@ def test_roughness_follows_from_the_count_of_calls():
     assert shown(timed(p99_ms=2.0, calls=299)) == {"listed": [], "footer": ""}
     (remark,) = timed(p99_ms=2.0, calls=1000, independent_calls=100)._report().listed()
     assert code_of(remark.text) == "rough" and "steps=3588" in remark.text
+
+
+@torch.library.custom_op("test_notes::unknown", mutates_args=())
+def unknown(x: torch.Tensor) -> torch.Tensor:
+    return x / 0
+
+
+class Troubled(nn.Linear):
+    """It leaks, gives infinities and calls an op that has no formula."""
+
+    def forward(self, x):
+        self.kept = [*getattr(self, "kept", []), super().forward(x)]
+        return unknown(self.kept[-1])
+
+
+class Wrong(Backend):
+    name = "wrong"
+
+    def prepare(self, model, samples, device):
+        return lambda x: -model(x)
+
+
+@pytest.mark.parametrize("options", [{"backend": Wrong()}, {"workload": bl.Serving(500)}], ids=["backend", "served"])
+def test_every_note_that_a_troubled_run_gets_has_a_code(options):
+    result, _ = quick_benchmark(Troubled(16, 4096), torch.ones(4, 16), **options)
+    notes = [note for *_, record in result.records() for note in record.notes]
+    assert len(notes) >= 4 and [note for note in notes if not code_of(note)] == []
+    assert "rough" not in map(code_of, notes)

@@ -88,10 +88,6 @@ class BenchmarkResult(Exportable):
 
         return plot_result(self)
 
-    @classmethod
-    def _of(cls, records: Iterable[Placed], **described: Any) -> "BenchmarkResult":
-        return _filed(records, **described)
-
     def _table(self) -> Entries:
         table: Entries = {}
         for metric, device, record in self.records():
