@@ -65,6 +65,21 @@ def test_version_2_files_open_whole():
     assert [layer.macs for layer in profile.layers] == [0, 16] and [r.compute.macs for r in store.results] == [8, 16]
 
 
+@pytest.mark.parametrize("kind", "result comparison sweep layers diagnosis capacity decision".split())
+def test_version_3_files_open_whole(kind):
+    """These files are never regenerated."""
+    path = FIXTURES / f"{kind}.v3.json"
+    found = bl.load(path)
+    assert found._kind == kind and '"severity"' in path.read_text()
+    assert contains(saved_form(found), json.loads(path.read_text()) | {"version": VERSION})
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("notes/*.v2.json")), ids=lambda path: path.stem)
+def test_version_2_files_with_notes_failures_and_bounds_open_whole(path):
+    old = json.loads(path.read_text().replace('"wishes":', '"requirements":'))  # a decision's, since version 3
+    assert contains(saved_form(bl.load(path)), old | {"version": VERSION})
+
+
 def test_a_layer_profile_saves_and_loads(tmp_path):
     profile = bl.profile_layers(mlp(), torch.ones(2, 16), steps=3)
     profile.save(tmp_path / "layers.json")

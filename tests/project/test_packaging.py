@@ -38,7 +38,7 @@ def test_saved_results_open_without_torch(run_script):
         from benchmark_lib.cli.commands import main
 
         names = ["result.v1.json", "comparison.v1.json", "sweep.v1.json", "store.v1.jsonl", "layers.v2.json"]
-        for name in [*names, "diagnosis.v2.json", "capacity.v2.json", "decision.v2.json"]:
+        for name in [*names, "diagnosis.v2.json", "capacity.v2.json", "decision.v2.json", "decision.v3.json"]:
             assert main(["show", f"{ROOT}/tests/fixtures/{{name}}", "--html", "a.html", "--csv", "a.csv"]) == 0
         path = "{ROOT}/tests/fixtures/result.v2.json"
         bl.check(bl.load(path), {{"norm_cpu_value": 5}}, baseline=path)
