@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import code_of
 
 X = torch.ones(3, 16)
 
@@ -186,7 +187,7 @@ def test_a_model_that_changes_its_inputs_containers_always_gets_the_sample(isola
         batch["x"] = batch["x"] @ torch.ones(batch["x"].size(1), batch["x"].size(1) // 2)
 
     result, _ = quick_benchmark(halves, bl.Inputs({"x": X}), isolate=isolate)
-    assert result.compute.macs == 3 * 16 * 8 and "containers" in result.speed["cpu"].notes[0]
+    assert result.compute.macs == 3 * 16 * 8 and code_of(result.speed["cpu"].notes[0]) == "sample_put_back"
 
 
 class Span(tuple):
@@ -203,7 +204,8 @@ def test_odd_objects_in_the_model_or_the_sample():
 
 
 def test_what_would_be_a_misleading_speed_is_said():
-    with pytest.raises(bl.BenchmarkError, match="generator"):
+    with pytest.raises(bl.BenchmarkError) as raised:
         bl.measure_speed(lambda: (yield), ())
+    assert code_of(raised.value.reason) == "does_no_work"
 
     assert "`timeout`" in quick_benchmark(mlp(), X, metrics="size", timeout=1, isolate=False)[1][0]
