@@ -224,7 +224,7 @@ def batch_dim(
 ) -> int | None:
     "The dimension that holds the batch, or None if the model does not show one."
     largest = max(step.each(), key=lambda one: find_batch_size(one.sample))
-    return step.once((batch_dim, is_resized), lambda: _find_dim(largest, is_resized))
+    return step.facts.once((batch_dim, is_resized), lambda: _find_dim(largest, is_resized))
 
 # %% ../../nbs/ops/11_batch.ipynb #7fdaf8ee
 def _without_last(sample: Inputs, count: int) -> Inputs:

@@ -90,7 +90,7 @@ def _key(step: Step) -> Hashable:
 
 def remember_coverage(step: Step, coverage: Coverage) -> None:
     "Keep what a call that was made for another purpose has shown."
-    step.once(_key(step), lambda: coverage)
+    step.facts.once(_key(step), lambda: coverage)
 
 
 def _witnessed(step: Step) -> Coverage:
@@ -106,10 +106,10 @@ def _witnessed(step: Step) -> Coverage:
 
 def coverage_of(step: Step) -> Coverage:
     "What a call on the step's first sample does outside torch's ops."
-    return step.once(_key(step), lambda: _witnessed(step))
+    return step.facts.once(_key(step), lambda: _witnessed(step))
 
 
 def saw_hidden_parameters(step: Step) -> bool:
     "Whether any eager call so far has used parameters that could not be found. It makes no call."
-    known = [step.known(_key(one)) for one in step.eager().each()]
+    known = [step.facts.known(_key(one)) for one in step.eager().each()]
     return any(coverage.uses_hidden_parameters for coverage in known if coverage)

@@ -37,7 +37,7 @@ from ..model.storages import bytes_by_dtype, data_key, stored_bytes
 from ..model.weights import Weight, weights_of
 from ..ops.coverage import coverage_of, saw_hidden_parameters
 from ..options import Setup
-from ..step.step import Metric, Stages, Step, survey
+from ..step.step import Metric, Stages, Step, runtime_size, survey
 from ..step.trace import Args, Observer, trace
 from ..workloads.work import Forward
 
@@ -224,7 +224,7 @@ def model_as_run(step: Step) -> Forward:
 def size_outside_torch(step: Step) -> SizeRecord | None:
     "The size of what a runtime holds, if that is not the torch model's."
     backend = step.options.setup.backend
-    if size := step.runtime_size():
+    if size := runtime_size(step):
         return size
     if step.prepared and backend.rounds_to and model_as_run(step) is step.model:
         reason = f"{backend} runs in {backend.rounds_to}, and does not show the weights that it made."
@@ -255,7 +255,7 @@ def _can_convert(stages: Stages) -> bool:
 
 def parameters_at_start(step: Step) -> int:
     "How many parameter tensors the model had when this was first asked, which must be before any call."
-    return step.once(parameters_at_start, lambda: count_parameter_tensors(step.model))
+    return step.facts.once(parameters_at_start, lambda: count_parameter_tensors(step.model))
 
 
 def without_hidden_parameters(record: SizeRecord) -> SizeRecord:
