@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "benchmark_lib"
@@ -24,6 +25,8 @@ def test_private_names_of_torch_stay_in_one_package():
     nodes = [(path.name, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
     ours = {getattr(node, "name", None) for _, node in nodes} | {"_items", "_exit", "_owns_process"}
     ours |= {getattr(node.target, "id", None) for _, node in nodes if isinstance(node, ast.AnnAssign)}
+    stored = [node for _, node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+    ours |= {node.attr for node in stored if ast.unparse(node.value) == "self"} - set(dir(nn.Module()))
     ours |= {*OF_OTHERS, *OF_PYTHON}
     names = [(name, node.attr) for name, node in nodes if isinstance(node, ast.Attribute)]
     names += [(name, part) for name, node in nodes for part in (getattr(node, "module", None) or "").split(".")]

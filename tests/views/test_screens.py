@@ -26,7 +26,7 @@ def widest(text):
     return max(map(len, text.splitlines()))
 
 
-SAVED = [path for path in sorted(FIXTURES.rglob("*.v?.json")) if '"kind"' in path.read_text()]
+SAVED = [path for path in sorted(FIXTURES.rglob("*.v?.json")) if '"format": "benchmark_lib"' in path.read_text()]
 
 
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: str(path.relative_to(FIXTURES)))

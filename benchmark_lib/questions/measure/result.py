@@ -8,7 +8,7 @@ __all__ = ['BenchmarkResult', 'result_of', 'encode_result', 'decode_result', 'si
 
 # %% ../../../nbs/questions/measure/01_result.ipynb #76cbe12d
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
@@ -211,6 +211,6 @@ def axes_of(results: Sequence[BenchmarkResult]) -> list[str]:
 _INCIDENTAL = ("host", "os", "memory_bytes", "python", "benchmark_lib", "sdp.priority")
 
 
-def comparable(environment: dict[str, Any]) -> dict[str, Any]:
+def comparable(environment: Mapping[str, Any]) -> dict[str, Any]:
     "The part of an environment that must be equal for timings to be comparable."
     return {key: value for key, value in environment.items() if key not in _INCIDENTAL}
