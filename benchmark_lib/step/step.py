@@ -122,9 +122,6 @@ class Step:
         "Whether the model is a file that only its own runtime can run, and so has no modules or ops to look at."
         return isinstance(self.model, ModelFile)
 
-    def runtime_size(self) -> SizeRecord | None:
-        return runtime_size(self)
-
     def each(self) -> "list[Step]":
         "A step for each sample."
         return [replace(self, feeds=(feed,)) for feed in self.feeds]
@@ -149,12 +146,6 @@ class Step:
     def steady_malloc(self) -> bool:
         "Have malloc keep freed memory if that is wanted and harmless, and say whether it now does."
         return self.options.setup.steady_malloc and self.owns_process and steady_malloc()
-
-    def once(self, key: Hashable, work_out: Callable[[], _T]) -> _T:
-        return self.facts.once(key, work_out)
-
-    def known(self, key: Hashable) -> Any:
-        return self.facts.known(key)
 
 # %% ../../nbs/step/01_step.ipynb #4071aca6
 _SURVEY_S = 5.0

@@ -41,10 +41,6 @@ class Work:
     trains: ClassVar[bool] = False
 
     @property
-    def place(self) -> Device:
-        return self.device
-
-    @property
     def replaceable(self) -> Forward:
         "The callable that a backend may replace."
         return self.model

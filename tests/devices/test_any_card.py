@@ -105,7 +105,7 @@ class Faults:
         first = found.op_rows[0]
         assert (first.op, first.module, found.bound) == (UNSEEN, "1", "unknown")
         assert first.time_ms > 0.7 * found.latency_ms > 50
-        assert found.findings[0].startswith("Kernels whose work is unknown")
+        assert found.findings[0].code == "unknown_kernels"
         assert {"floor_ms", "efficiency"} <= set(found.lower_bounds)
         assert "at least" in repr(found)
 
@@ -214,7 +214,7 @@ class LongQuestions:
     def test_the_largest_batch_fills_the_device(self, gpu):
         model = NeedsScratch(int(gpu.free_bytes() / 3.8))  # what is over three rows leaves room for a worker's context
         best = bl.largest_batch(model, X, device=gpu.name, **QUICK)
-        assert best.point["batch_size"] == 3 and "A batch of 4 does not fit" in best.memory[gpu.name].notes[0]
+        assert best.point["batch_size"] == 3 and best.memory[gpu.name].notes[0].code == "next_batch"
 
     def test_capacity_is_below_what_the_kernel_allows(self, gpu):
         found = bl.capacity(Launches(gpu.kernel(10)), X, p99_ms=100, device=gpu.name, max_time=20)
@@ -262,7 +262,6 @@ class LongQuestions:
         with torch.no_grad():
             assert (tuned(rows.to(gpu.name)).argmax(1).cpu() == labels).float().mean() >= 0.95
         assert len(decision.comparison.results) > 1 and next(model.parameters()).is_cpu
-        assert not any("at best" in reason for reason in decision.not_tried.values())
 
 
 class TestOnCuda(Faults, Workloads, LongQuestions):

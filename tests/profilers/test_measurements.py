@@ -180,6 +180,7 @@ def test_the_estimate_charges_cpu_time_and_is_marked(monkeypatch):
     asleep, busy = (bl.benchmark(f, 0.02, metrics="energy", devices="cpu", isolate=False) for f in (time.sleep, spin))
     assert asleep.energy["cpu"].joules < busy.energy["cpu"].joules / 2
     assert busy.as_dict()["energy_cpu_source"] == "estimate" and "(est.)" in repr(busy)
+    assert codes(busy.energy["cpu"].notes) == ["energy_estimated", "co2_grid"]
 
 
 def test_rapl_counts_each_package_once_and_survives_a_wrap(tmp_path, monkeypatch):

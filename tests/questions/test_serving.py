@@ -111,7 +111,7 @@ def test_backends_take_batches_and_are_compared_under_load():
     found = bl.compare(candidates, X, workload=workload, metrics="speed", devices="cpu", steps=50, strict=True)
     assert all(result.speed["cpu"].requests_per_call > 2 for result in found.results.values())
     assert found.speedup("onnx").value > 0 and found.agreement["onnx"].agrees
-    assert "timed in turn" in found.notes[0]
+    assert found.notes[0].code == "timed_apart"
     assert all(note.code != "recompiled" for note in found.results["dynamo"].speed["cpu"].notes)
 
 
