@@ -17,23 +17,15 @@ from .data.format import FORMAT, check_header
 from .data.text import FilePath, damage_explained, parse, read_bytes
 from .questions.sweep.result import Sweep
 from .questions.sweep.store import header_of, stored_results
-from .views.exportable import Exportable
+from .views.exportable import Exportable, class_of
 
 # %% ../nbs/03_loading.ipynb #051c45ee
-def _result_classes() -> dict[str, type[Exportable]]:
-    "The class for each kind of file. Each question defines its own, in its module `result` or one that this imports."
+def _import_results() -> None:
+    "Each question defines its result's class in its module `result`, or in one that this imports."
     for question in pkgutil.iter_modules(questions.__path__):
         name = f"{questions.__name__}.{question.name}.result"
         if question.ispkg and find_spec(name):
             import_module(name)
-    classes = {}
-    waiting = Exportable.__subclasses__()
-    while waiting:
-        kind = waiting.pop()
-        waiting += kind.__subclasses__()
-        if hasattr(kind, "_kind"):
-            classes[kind._kind] = kind
-    return classes
 
 
 def load(path: FilePath) -> Any:
@@ -46,9 +38,9 @@ def load(path: FilePath) -> Any:
     else:
         data = parse(content, source)
         check_header(data, FORMAT, source)
-        classes = _result_classes()
+        _import_results()
         with damage_explained(source):
-            found = classes[data["kind"]]._from_body(data)
+            found = class_of(data["kind"])._from_body(data)
     if found._is_empty():
         raise ValueError(f"{source} holds no result.")
     return found

@@ -15,7 +15,7 @@ from ...data.recipe import Recipe
 from .decision_v2 import recipe_from_v2
 from .decision_views import plot_decision, summarize_decision
 from .requirements import Requirements
-from ...views.exportable import Exportable
+from ...views.exportable import Exportable, class_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -78,10 +78,8 @@ class Decision(Exportable):
 
     @classmethod
     def _from_body(cls, data: dict[str, Any]) -> "Decision":
-        from benchmark_lib.questions.compare.result import Comparison  # whose `choose` needs this class
-
         own = data["decision"]
-        comparison = Comparison._from_body(data["comparison"])
+        comparison = class_of("comparison")._from_body(data["comparison"])
         if "requirements" in own:
             return decode(cls, own, comparison=comparison)
         old = decode(cls, own | {"requirements": own.get(_V2_REQUIREMENTS)}, comparison=comparison)
