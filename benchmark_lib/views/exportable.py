@@ -84,7 +84,7 @@ class Exportable:
     def _repr_html_(self) -> str:
         return self._report().to_html()
 
-
+# %% ../../nbs/views/03_exportable.ipynb #4e001924
 def class_of(kind: str) -> Any:
     "The imported subclass of `Exportable` whose `_kind` that is. Raise `KeyError` if there is none."
     waiting = Exportable.__subclasses__()
