@@ -94,7 +94,7 @@ class Search:
 
     @cached_property
     def sensitive_layers(self) -> list[str]:
-        "The linear layers, from the one that INT8 harms most."
+        "The linear layers, from the most sensitive to INT8."
         return self.trials.sensitive_layers(self.room_s())
 
 # %% ../../../nbs/questions/tune/05_search.ipynb #689ef004

@@ -158,7 +158,7 @@ class Trials:
         self.done[trial.name] = Trial(trial.variant, candidate, time.monotonic() - started_s, is_confirmed=True)
 
     def sensitive_layers(self, time_s: float) -> list[str]:
-        "The linear layers, from the one that INT8 harms most."
+        "The linear layers, from the most sensitive to INT8."
         timeout_s = _timeout_s(self.subject, time_s)
         outcome = self.original.run([FindSensitivity()], [self.case.device], self.progress, timeout=timeout_s)
         return list(outcome.record(FindSensitivity(), self.case.device).by_layer)
