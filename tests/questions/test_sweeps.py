@@ -20,7 +20,7 @@ from torch import nn
 
 import benchmark_lib as bl
 from benchmark_lib.base.notes import code_of
-from benchmark_lib.extend import Metric, Record, figure
+from benchmark_lib.extend import Backend, Metric, Record, figure
 from benchmark_lib.questions.sweep.identity import stable_key
 
 FEW = {"steps": 2, "warmup": 0, "devices": "cpu"}
@@ -364,6 +364,23 @@ def test_a_point_is_measured_again_when_its_libraries_have_changed_or_its_worker
     lines[2]["result"]["records"][1] |= {"status": "crashed", "reason": "Lost.", "note_codes": {"reason": lost}}
     stored.path.write_text("".join(json.dumps(line) + "\n" for line in (header, *lines)))
     assert stored([1, 2, 3])[1] == [1, 3]
+
+
+class Negating(Backend):
+    name = "negating"
+
+    def prepare(self, model, samples, device):
+        return lambda x: -model(x)
+
+
+def test_wrong_outputs_keep_no_limit_in_a_sweep_or_in_a_search():
+    options = {"backend": Negating(), "steps": 2, "warmup": 0, "isolate": False}
+    found = bl.sweep_batch_sizes(nn.ReLU(), torch.ones(2, 256), [1], metrics="speed", devices="cpu", **options)
+    assert found.results[0].speed["cpu"].matches_eager is False
+    with pytest.raises(ValueError, match="speed_cpu_samples_per_s"):
+        found.best()
+    with pytest.raises(ValueError, match="speed_cpu"):
+        bl.largest_batch(nn.ReLU(), torch.ones(2, 256), {"memory_cpu_peak_mib": 0.02}, **options)
 
 
 def test_points_with_one_label_each_get_their_warning():
