@@ -200,6 +200,10 @@ _PUT_BACK = Note(
     "The model changes its sample's tensors or containers, so they are put back before each call, untimed.",
     "sample_put_back",
 )
+_CHANGED_LATER = Note(
+    "The model changes its sample on some calls only, so later ones ran on other data. Have it work on a copy.",
+    "sample_changed",
+)
 
 
 def _keep_whole(value: Any) -> _Kept | None:
@@ -267,19 +271,15 @@ class Feed:
         "Raise if some calls did not see the sample as the user gave it."
         for part, picture in self.lasting:
             if _picture(part) != picture:
-                raise BenchmarkError(
+                reason = (
                     f"The model changes or uses up a {type(part).__name__} in its sample, which cannot be put back "
-                    "for the next call. Pass a list or other plain data, or make it inside the model.",
-                    "unsupported",
+                    "for the next call. Pass a list or other plain data, or make it inside the model."
                 )
+                raise BenchmarkError(Note(reason, "sample_used_up"), "unsupported")
         uncompared = [] if self.compares_tensors else [part for part in self.watched if part.is_tensor]
         was_missed = any(part.differs() and not part.was_written() for part in uncompared)
         if was_missed or any(was_written() for was_written in self.untouched):
-            raise BenchmarkError(
-                "The model changes its sample on some calls only, so later ones ran on other data. "
-                "Have it work on a copy.",
-                "unsupported",
-            )
+            raise BenchmarkError(_CHANGED_LATER, "unsupported")
 
     def notes(self) -> list[str]:
         "Notes on what the calls did to the sample."

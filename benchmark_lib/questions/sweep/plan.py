@@ -130,4 +130,4 @@ class Plan:
         options = Options().updated(isolate=self.options.policy.isolate, threads=self.options.setup.threads)
         outcome = run_on_devices([Subject.of(int, (), options)], [_Presence()], self.devices, options, Progress(False))
         cards = {f"device.{device.name}": None for device in self.devices if device.is_accelerator}
-        return cards | comparable(outcome.environment)
+        return cards | comparable(dict(outcome.environment))
