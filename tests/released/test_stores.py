@@ -53,7 +53,8 @@ def write(store, lines):
 
 @pytest.mark.parametrize("fixture", STORES)
 def test_a_store_resumes_without_measuring_a_finished_point(fixture, store, monkeypatch):
-    if not fixture.startswith("stores.v1"):  # only those know their policy, and workers would take most of the time
+    # Workers would take most of the time. Only version 1 knows its policy, and only that one sweep has a timeout.
+    if not fixture.startswith("stores.v1") and Path(fixture).stem != "batches_compiled":
         monkeypatch.setitem(stored_sweeps.FEW, "isolate", False)
     header, points = lines_of(fixture)
     write(store, [header, *points])
