@@ -69,13 +69,14 @@ def test_a_model_that_leaves_its_sample_alone_pays_nothing():
 def test_an_iterator_that_is_used_up_gives_no_figures(isolate):
     result, _ = quick_benchmark(sum, iter([1, 2]), isolate=isolate)
     for record in (result.compute, result.speed["cpu"], result.memory["cpu"], result.energy["cpu"]):
-        assert all_nan(record) and record.status == "unsupported" and "list_iterator" in record.reason
+        assert all_nan(record) and code_of(record.reason) == "sample_used_up" and "list_iterator" in record.reason
 
 
 def test_an_edit_that_begins_late_gives_no_figures():
     calls = []
-    with pytest.raises(bl.BenchmarkError, match="other data"):
+    with pytest.raises(bl.BenchmarkError) as refusal:
         bl.measure_speed(lambda x: calls.append(1) or len(calls) < 5 or x.add_(1), torch.ones(1), steps=9)
+    assert code_of(refusal.value.reason) == "sample_changed"
 
 
 @pytest.mark.parametrize("name", ["scaled", "through .data", "through numpy", "array"])
@@ -90,8 +91,9 @@ def test_an_edit_is_undone_in_each_of_many_samples(name):
 
 def test_a_hidden_edit_to_some_samples_gives_no_figures():
     samples = bl.Samples([torch.ones(1), torch.ones(2)])
-    with pytest.raises(bl.BenchmarkError, match="other data"):
+    with pytest.raises(bl.BenchmarkError) as refusal:
         bl.measure_speed(lambda x: x.data[1:].add_(1), samples, steps=9, isolate=False, batch_size=1)
+    assert code_of(refusal.value.reason) == "sample_changed"
 
 
 def test_no_sample_is_compared_between_timed_calls(monkeypatch):

@@ -156,7 +156,7 @@ def test_a_cuda_graph_is_not_said_to_change_its_sample():
 
 def test_a_cuda_graph_is_not_captured_in_the_caller(monkeypatch):
     monkeypatch.setattr(bl.CudaGraph, "ensure_supported", lambda *_: None)
-    with pytest.raises(bl.UnsupportedDeviceError, match="only in a worker"):
+    with pytest.raises(bl.UnsupportedDeviceError, match="`isolate`"):
         bl.measure_speed(mlp(), X, device="sim", backend="cuda_graph", isolate=False)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import benchmark_lib as bl
 from benchmark_lib.base.notes import code_of
-from benchmark_lib.questions.fit import largest_batch
+from benchmark_lib.questions.fit import room
 
 MIB = 2**20
 ONE_CALL = {"steps": 1, "warmup": 0}
@@ -135,7 +135,7 @@ def test_a_device_whose_memory_is_the_hosts_has_the_hosts_limit(card, monkeypatc
         return x[:, :1].repeat(1, MIB // 16)
 
     monkeypatch.setattr(torch.sim, "driver_allocated_memory", driver_bytes, raising=False)
-    monkeypatch.setattr(largest_batch, "free_bytes", lambda: 20 * 2**30)
+    monkeypatch.setattr(room, "free_bytes", lambda: 20 * 2**30)
     best = bl.largest_batch(as_on_mps, X[:, :1], device="sim", **ONE_CALL)
     assert 10 <= best.point["batch_size"] <= 13 and "14.0 GiB" in best.memory["sim"].notes[0]
     assert not best.custom
