@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV = .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: demo quick test test-newest lint export lock readme docs
+.PHONY: demo quick test test-newest lint export outputs lock readme docs
 
 demo: .venv/.demo
 	.venv/bin/python examples/demo.py
@@ -41,11 +41,17 @@ lint: .venv/.dev
 	.venv/bin/ruff check --isolated --select F benchmark_lib
 	.venv/bin/lint-imports
 	.venv/bin/mypy
+
 # Run after editing a notebook.
 export: .venv/.dev
 	.venv/bin/ruff format nbs
 	.venv/bin/nbdev-clean
 	.venv/bin/nbdev-export
+
+NOTEBOOKS ?= nbs
+outputs: .venv/.dev
+	.venv/bin/nbdev-test --n-workers 1 --save $(NOTEBOOKS)
+	.venv/bin/nbdev-clean
 
 # Moves every locked package to its newest release. For one package: make lock UPGRADE="--upgrade-package NAME".
 UPGRADE ?= --upgrade

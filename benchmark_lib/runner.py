@@ -41,22 +41,16 @@ def run_on_devices(
         warn("`timeout` has no effect with `isolate=False`, since there is no worker to stop.")
     job = Job.of(subjects, tasks, options, python, label)
     outcome = Outcome(setup=options.describe() if callable(subjects) else subjects[0].describe())
-    on_device = [task for task in tasks if task.on_device]
-    if not on_device:
-        devices = []
     last_used = CPU
 
-    for device in devices:
+    for device in _devices_for(tasks, devices):
         device = extra_pass.in_its_role(device, outcome)
         try:
             _guard(job, device, options, outcome, excluded or {})
-        except BenchmarkError as error:
-            lost = [*on_device, *partner.tasks] if partner else on_device
-            found = Outcome().with_failure(lost, device, error.status, error.reason)
-        else:
-            due = [task for task in tasks if task.on_device or _status(task, outcome) != "ok"]
-            found = _run(replace(job, device=device, tasks=due), partner, options, progress, outcome)
+            found = _run(replace(job, device=device, tasks=_due(tasks, outcome)), partner, options, progress, outcome)
             last_used = device
+        except BenchmarkError as error:
+            found = _nan(job, partner, device, error)
         if device.is_extra:
             found = extra_pass.excused(found, outcome, options.policy)
         outcome = outcome.followed_by(found)
@@ -98,7 +92,22 @@ def _run(job: Job, partner: Job | None, options: Options, progress: Progress, ea
         partner = replace(partner, device=job.device, imports=imports)
     return launch(job, options.policy, progress, partner, extra_pass.time_limit_s(job.device))
 
+# %% ../nbs/02_runner.ipynb #0a050f90
+def _nan(job: Job, partner: Job | None, device: Device, error: BenchmarkError) -> Outcome:
+    lost = [task for task in job.tasks if task.on_device]
+    if partner:
+        lost += partner.tasks
+    return Outcome().with_failure(lost, device, error.status, error.reason)
+
 # %% ../nbs/02_runner.ipynb #83c314c2
+def _devices_for(tasks: Sequence[Task], devices: Sequence[Device]) -> Sequence[Device]:
+    return devices if any(task.on_device for task in tasks) else []
+
+
+def _due(tasks: Sequence[Task], outcome: Outcome) -> list[Task]:
+    return [task for task in tasks if task.on_device or _status(task, outcome) != "ok"]
+
+
 def _status(task: Task, outcome: Outcome) -> Status | None:
     record = outcome.records.get(key_of(task, None))
     return record.status if record else None

@@ -19,7 +19,6 @@ from .diagnosing import Diagnosing
 from .result import Diagnosis
 from .rows import Ceilings
 from ..measure.measure import lists_options, measure_one
-from ...runtimes.backend import Eager
 from ...sensors.contention import own_cores
 from ...workloads.work import Forward
 
@@ -36,7 +35,7 @@ def diagnose(
 ) -> Diagnosis:
     "Hold each op of a step against what this machine can do, say what to try, and show what is alive at the peak."
     subject = Subject.of(model, sample, Options().updated(**kwargs))
-    if type(subject.options.setup.backend) is not Eager:
+    if subject.has_backend:
         raise ValueError("A backend or a file hides its ops. Diagnose the eager model, and `compare` it with that.")
     target = subject.home() if device is None else Device.parse(device)
     settings = read_settings() | {"threads": subject.options.setup.threads or torch.get_num_threads()}

@@ -22,7 +22,6 @@ from ...data.table import Entry, column
 from ...devices.device import Device
 from ...engine.metrics import BUILT_IN, Metrics, blank_entries, parse_metrics
 from ...engine.subject import Subject
-from ...model.model_file import ModelFile
 from ...options import Options
 from ..compare.choosing import decide
 from ..compare.decision import Decision
@@ -57,7 +56,7 @@ def _checked_subject(model: Forward, sample: object, options: dict[str, Any]) ->
             f"`tune` chooses `{taken.pop()}` itself. To weigh your own choices, use `compare(...).choose()`."
         )
     subject = Subject.of(model, sample, Options().updated(max_time=_FIRST_TIMING_S, **options).updated(strict=False))
-    if isinstance(subject.model, ModelFile):
+    if not subject.has_eager:
         raise ValueError("A file cannot be converted. Tune the torch model, or `compare` the file with it.")
     workload = subject.options.setup.workload
     if workload.trains or workload.arrivals is not None:
