@@ -18,6 +18,7 @@ from torch import nn
 
 from ..base.errors import BenchmarkError
 from ..base.notes import Note
+from ..devices.queue import to_completion
 from .verification import rehearsing
 from ..model.inputs import Inputs
 from ..model.outputs import has_non_finite
@@ -84,8 +85,8 @@ def under_backend(step: Step) -> Step:
 def make_first_call(step: Step) -> tuple[Step, object]:
     "`step` with what its first call showed, and that call's output."
     device = step.work.device
-    call = device.to_completion(step.work.bind(step.sample))
-    device.to_completion(step.feed.reset)()
+    call = to_completion(device, step.work.bind(step.sample))
+    to_completion(device, step.feed.reset)()
     started_s = time.perf_counter()
     output = call()
     ended_s = time.perf_counter()

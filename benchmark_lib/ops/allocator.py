@@ -17,6 +17,7 @@ import torch
 
 from ..base.notes import Note
 from ..devices.device import Device
+from ..devices.memory import allocator_of
 from ..sensors.kineto import host_allocations
 from ..step.step import Step
 from ..step.trace import Observer, Op
@@ -33,7 +34,7 @@ class Usage:
 
 def _statistics_since_last(device: Device) -> dict[str, Any]:
     "An accelerator's statistics. Its peaks then start again."
-    allocator = device.allocator()
+    allocator = allocator_of(device)
     statistics = dict(allocator.memory_stats(device.index))
     allocator.reset_peak_memory_stats(device.index)
     return statistics
@@ -51,7 +52,7 @@ def usage_of(call: Callable[[], object], device: Device) -> Usage:
         return Usage(max(levels), levels[-1])
     before = _statistics_since_last(device)
     call()
-    after = device.allocator().memory_stats(device.index)
+    after = allocator_of(device).memory_stats(device.index)
     kind = _byte_kind(after)
     start_bytes = before.get(f"{kind}.all.current", 0)
     peak_bytes = after.get(f"{kind}.all.peak", 0)
@@ -84,7 +85,7 @@ def blind_spot(step: Step) -> str:
     if not device.is_accelerator:
         return ""
     probe = torch.empty(1, device=step.device)
-    allocator = device.allocator()
+    allocator = allocator_of(device)
     # With caching switched off, the statistics exist and stay at zero.
     if not allocator or allocator.memory_stats(device.index).get("allocated_bytes.all.current", 0) < probe.nbytes:
         return Note(f"torch keeps no peak memory statistic for {device.kind} here. See `process_mib`.", "hidden_memory")
@@ -101,7 +102,7 @@ class Levels(Observer):
 
     def __init__(self, device: Device, op_count: int) -> None:
         self.device = device
-        self.has_statistics = device.is_accelerator and bool(device.allocator())
+        self.has_statistics = device.is_accelerator and bool(allocator_of(device))
         self.is_marked = not device.is_accelerator and op_count <= _MOST_MARKED_OPS
         self.highs_bytes: list[int] = []  # empty where the allocator cannot say
         self._start_bytes = 0

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..devices.device import Device
+from ..devices.queue import elapsed_ms, mark
 from .counting import is_unknown
 from ..step.step import Step
 from ..step.timing import Timer, warm_up
@@ -41,7 +42,7 @@ class Stopwatch(Observer):
         "Note the present moment."
         self._queued_s.append(self.clock())
         if self._has_queue:
-            self._marks.append(self.device.mark())
+            self._marks.append(mark(self.device))
 
     def unmark(self) -> None:
         "Take back the last mark."
@@ -64,7 +65,7 @@ class Stopwatch(Observer):
         queued_ms = 1e3 * (np.array(self._queued_s) - self._queued_s[0])
         reached_ms = queued_ms
         if self._marks:
-            reached_ms = np.array([self.device.elapsed_ms(self._marks[0], mark) for mark in self._marks])
+            reached_ms = np.array([elapsed_ms(self._marks[0], later) for later in self._marks])
             reached_ms *= queued_ms[-1] / reached_ms[-1]
         return queued_ms[:-1], reached_ms[:-1]
 

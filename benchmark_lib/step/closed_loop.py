@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..base.notes import Note
+from ..devices.memory import cache_flusher
 from ..sensors.contention import Contention
 from ..sensors.yardstick import Yardstick
 from .sources import Source, shuffled, source_of
@@ -60,7 +61,7 @@ def _between_rounds(step: Step, yardstick: Yardstick) -> None:
 
 def _flush_before_each(step: Step, timer: Timer) -> list[str]:
     "Have the timer empty the device's cache before each call, or give a note that it cannot."
-    flush = step.work.device.cache_flusher()
+    flush = cache_flusher(step.work.device)
     if not flush:
         return [Note(f"`flush_cache` has no effect on {step.work.device.name}.", "cache_not_flushed")]
     next_input = timer.before_each

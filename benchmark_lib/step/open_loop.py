@@ -15,6 +15,7 @@ import numpy as np
 
 from ..base.notes import Note
 from ..base.units import format_ms, significant
+from ..devices.queue import to_completion
 from ..options import MAX_TIME_S
 from ..sensors.contention import Contention
 from .queueing import Traffic
@@ -130,7 +131,7 @@ class OpenLoop(Driver):
             if feed.edited:
                 feed.reset()
         samples = [feed.sample for feed in feeds]
-        return work.device.to_completion(lambda: work.bind(joined(samples))())
+        return to_completion(work.device, lambda: work.bind(joined(samples))())
 
     def traffic(self, rate_per_s: float, count: int, seed: int = 0) -> Traffic:
         "That many requests, under the workload's rule for joining them."

@@ -10,6 +10,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
+from ..devices.queue import to_completion
 from ..model.feeding import Feed
 from ..workloads.work import Work
 
@@ -41,8 +42,8 @@ class OneSample(Source):
 
     def __init__(self, work: Work, feed: Feed) -> None:
         is_edited = feed.settle()
-        self.before_each = work.device.to_completion(feed.reset) if is_edited else None
-        self.call = work.device.to_completion(work.bind(feed.sample))
+        self.before_each = to_completion(work.device, feed.reset) if is_edited else None
+        self.call = to_completion(work.device, work.bind(feed.sample))
 
     def seek(self, position: int) -> None:
         pass
@@ -94,7 +95,7 @@ class ManySamples(Source):
         feed = self.feeds[index]
         feed.reset()
         if index not in self.bound:
-            self.bound[index] = self.work.device.to_completion(self.work.bind(feed.sample))
+            self.bound[index] = to_completion(self.work.device, self.work.bind(feed.sample))
         self.work.device.synchronize()
         return self.bound[index]
 

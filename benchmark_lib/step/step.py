@@ -22,6 +22,7 @@ from ..base.notes import Note
 from ..data.metrics import SizeRecord
 from ..data.record import Record
 from ..devices.device import CPU, Device
+from ..devices.queue import to_completion
 from ..model.feeding import Feed
 from ..model.inputs import Inputs, as_inputs
 from ..model.model_file import ModelFile, size_of_file
@@ -134,7 +135,7 @@ class Step:
         "Run one step to completion, on the sample as the user gave it or on another, and give its output."
         self.feed.reset()
         call = self.work.bind(self.sample if sample is None else as_inputs(sample))
-        output = self.work.device.to_completion(call)()
+        output = to_completion(self.work.device, call)()
         self.heartbeat()
         return self.prepared.restructure(output) if self.prepared else output
 

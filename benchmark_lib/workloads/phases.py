@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..devices.device import Device
+from ..devices.queue import elapsed_ms, mark
 from .work import Listener
 
 # %% ../../nbs/workloads/02_phases.ipynb #23c77cea
@@ -34,12 +35,12 @@ class Phases(Listener):
     def begin(self) -> None:
         "Mark the start of a call."
         if self.is_timing:
-            self.marked_calls.append([self.device.mark()])
+            self.marked_calls.append([mark(self.device)])
 
     def end_phase(self) -> None:
         "Mark the end of one part of it."
         if self.is_timing:
-            self.marked_calls[-1].append(self.device.mark())
+            self.marked_calls[-1].append(mark(self.device))
 
     def start(self) -> None:
         self.is_timing = True
@@ -48,7 +49,7 @@ class Phases(Listener):
     def stop(self, calls: int) -> None:
         self.is_timing = False
         for marks in self.marked_calls:
-            self.durations_ms.append([self.device.elapsed_ms(*pair) for pair in pairwise(marks)])
+            self.durations_ms.append([elapsed_ms(*pair) for pair in pairwise(marks)])
 
     def figures(self) -> dict[str, Any]:
         medians_ms = np.median(self.durations_ms, axis=0).tolist()

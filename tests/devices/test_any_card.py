@@ -19,6 +19,7 @@ from torch import nn
 
 import benchmark_lib as bl
 from benchmark_lib.devices.device import Device
+from benchmark_lib.devices.memory import allocator_of
 from benchmark_lib.extend import Backend
 from benchmark_lib.model.outputs import agreement_of, outputs_of
 from benchmark_lib.questions.diagnose.rows import OUTSIDE, UNSEEN
@@ -84,7 +85,7 @@ class Faults:
         logits = torch.randn(4, 128, 32_000, generator=torch.Generator().manual_seed(0)).to(gpu.name).transpose(0, 1)
         size_bytes = logits.numel() * 4
         place = Device.parse(gpu.name)
-        allocator = place.allocator()
+        allocator = allocator_of(place)
         allocator.reset_peak_memory_stats(place.index)
         held_bytes = allocator.memory_stats(place.index)["allocated_bytes.all.current"]
         tracemalloc.start()

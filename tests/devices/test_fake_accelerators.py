@@ -15,6 +15,7 @@ import benchmark_lib as bl
 from benchmark_lib.core import ensure_device_supported
 from benchmark_lib.devices import device as devices
 from benchmark_lib.devices.device import Device
+from benchmark_lib.devices.queue import elapsed_ms, mark
 from benchmark_lib.engine.isolation import worker
 from benchmark_lib.ops.counting import MacCounter
 from benchmark_lib.ops.formulas import formula_for
@@ -121,8 +122,8 @@ def mps(monkeypatch):
 
 def test_on_mps_a_mark_waits_and_reads_the_hosts_clock(mps):
     device = Device.parse("mps")
-    first, second = device.mark(), device.mark()
-    assert len(mps) == 2 and device.elapsed_ms(first, first) == 0 < device.elapsed_ms(first, second)
+    first, second = mark(device), mark(device)
+    assert len(mps) == 2 and elapsed_ms(first, first) == 0 < elapsed_ms(first, second)
 
 
 def test_on_mps_the_peak_comes_from_the_generic_statistics(mps, monkeypatch):

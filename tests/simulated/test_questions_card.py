@@ -18,6 +18,7 @@ from torch import nn
 import benchmark_lib as bl
 from benchmark_lib.base.notes import code_of
 from benchmark_lib.devices.device import Device
+from benchmark_lib.devices.memory import free_device_bytes
 from benchmark_lib.devices.settings import changed_settings, read_settings
 from benchmark_lib.extend import Backend, Step
 from benchmark_lib.ops.traffic import take_census
@@ -37,7 +38,9 @@ def launch(length_ms):
 def gpu(card):
     card.capacity_bytes = 2**27  # the ceilings are measured on a share of it
     return SimpleNamespace(
-        name="sim", kernel=lambda length_ms: partial(launch, length_ms), free_bytes=Device.parse("sim").free_bytes
+        name="sim",
+        kernel=lambda length_ms: partial(launch, length_ms),
+        free_bytes=partial(free_device_bytes, Device.parse("sim")),
     )
 
 

@@ -26,6 +26,7 @@ import torch
 from ...base.errors import BenchmarkError, Status
 from ...base.notes import Note
 from ...devices.device import Device
+from ...devices.memory import free_device_bytes, release_cache
 from ..events import PARTNER_LOST, Began, Emit, Event, Failed, Measured, NeedsReplicas, Working
 from .output import cap_size, describe_death, lines_of, relay, running_line
 from .placeholders import Unsendable, UnsendableError, path_to
@@ -264,10 +265,10 @@ def _unsendable(why: Unsendable, job: Job) -> UnsendableError:
 
 def _ensure_room(job: Job, lends: bool) -> None:
     if card := job.accelerator():
-        card.release_cache()
+        release_cache(card)
         needed_bytes = 0 if lends else job.doubled_bytes()
         # The card is asked only if the model is on it, since asking would otherwise start its driver in the caller.
-        free_on_card = card.free_bytes() if needed_bytes else None
+        free_on_card = free_device_bytes(card) if needed_bytes else None
         if free_on_card is not None and needed_bytes > free_on_card:
             raise _no_room_on(card)
     if job.host_bytes() > free_bytes():

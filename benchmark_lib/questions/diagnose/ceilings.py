@@ -16,6 +16,8 @@ from functools import partial
 import torch
 
 from ...devices.device import CPU, Device
+from ...devices.memory import free_device_bytes
+from ...devices.queue import to_completion
 from ...devices.tf32 import matmuls_in_tf32
 from ...model.private.products import float8_product, integer_product
 from .rows import Ceilings
@@ -26,7 +28,7 @@ _EACH_S = 0.04  # of timing for each rate; a diagnosis takes a dozen
 
 
 def _call_s(call: Callable[[], object], device: Device, length_s: float = _EACH_S, least: int = 3) -> float:
-    timed = device.to_completion(call)
+    timed = to_completion(device, call)
     times_s: list[float] = []
     timed()
     while len(times_s) < least or sum(times_s) < length_s:
@@ -110,7 +112,7 @@ def _page_fault_us() -> float:
 # %% ../../../nbs/questions/diagnose/01_ceilings.ipynb #ecac4974
 def measure_ceilings(device: Device, dtypes: Sequence[str], known: Ceilings | None = None) -> Ceilings:
     "The ceilings of `device` at the present thread count, with `gflops` for the first of `dtypes`."
-    free = device.free_bytes() if device.is_accelerator else free_bytes()
+    free = free_device_bytes(device) if device.is_accelerator else free_bytes()
     room_bytes = 2**27 if free is None else free // 4
     if not known:
         bandwidths = _bandwidths(device, room_bytes)

@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from ...devices.device import Device
+from ...devices.queue import to_completion
 from ...devices.settings import changed_settings
 from ...ops.timing import OpStopwatch, Spans, time_call, turns
 from ...sensors.host_memory import page_faults
@@ -78,7 +79,7 @@ def _empty_op_ms(device: Device) -> float:
 def take_rounds(step: Step, sites: Sequence[Site], product: Callable[[], object]) -> Rounds:
     "Time `step` as a whole, and each of the ops at `sites`."
     device = step.work.device
-    product_timer = Timer(device.to_completion(product))
+    product_timer = Timer(to_completion(device, product))
     modules = ModuleStack(step.model, step.work.trains)
     latest_ms = step.first.length_ms
     plain: list[tuple[float, float]] = []

@@ -15,6 +15,7 @@ from ...base.progress import Progress
 from ...base.units import MIB
 from ...data.record import Record
 from ...devices.device import Device
+from ...devices.memory import free_device_bytes
 from ...engine.session import Session
 from ...engine.subject import Subject
 from ...engine.tasks import Task
@@ -44,7 +45,7 @@ class _AskRoom(Task):
 
     def run(self, sessions: Sequence[Session]) -> Record:
         device = sessions[0].device
-        size_bytes = device.free_bytes() if device else None
+        size_bytes = free_device_bytes(device) if device else None
         return _Bytes(size_bytes=size_bytes) if size_bytes else _Bytes()
 
 
