@@ -40,7 +40,13 @@ def load(path: FilePath) -> Any:
         check_header(data, FORMAT, source)
         _import_results()
         with damage_explained(source):
-            found = class_of(data["kind"])._from_body(data)
+            kind = class_of(data["kind"])
+            if kind:
+                found = kind._from_body(data)
+        if not kind:
+            raise ValueError(
+                f"{source} holds a {data['kind']!r}, which this release does not know. Upgrade benchmark_lib."
+            )
     if found._is_empty():
         raise ValueError(f"{source} holds no result.")
     return found

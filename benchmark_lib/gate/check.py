@@ -33,7 +33,8 @@ def _on_limits(result: BenchmarkResult, limits: Mapping[str, float]) -> list[Fin
 
 def _check_is_one_result(given: object) -> None:
     if not isinstance(given, BenchmarkResult):
-        raise TypeError(f"`check` takes one result, not a {type(given).__name__}. Pick one from its `.results`.")
+        advice = " Pick one from its `.results`." if hasattr(given, "results") else ""
+        raise TypeError(f"`check` takes the result of `benchmark`, not a {type(given).__name__}.{advice}")
 
 
 def check(

@@ -62,6 +62,7 @@ class AotInductor(FileBackend):
     suffix = ".pt2"
     reads = ".pt2"
     imports = ("torch._dynamo", "torch._inductor.compile_fx")
+    has_own_kernels = False
     export_s = 25
 
     def ensure_supported(self, device: torch.device, workload: Workload, precision: str | None) -> None:

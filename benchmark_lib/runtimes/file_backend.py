@@ -8,6 +8,7 @@ __all__ = ['Call', 'Layouts', 'FileBackend', 'with_statuses', 'described']
 # %% ../../nbs/runtimes/10_file_backend.ipynb #447ea88c
 import gc
 import shutil
+import sys
 import tempfile
 import time
 from abc import abstractmethod
@@ -63,6 +64,7 @@ class FileBackend(Backend):
     title: ClassVar[str]  # the runtime's own name for itself
     suffix: ClassVar[str]  # of the file that it writes
     has_own_threads: ClassVar[bool] = False  # a pool beside torch's
+    has_own_kernels: ClassVar[bool] = True  # and so chooses their layout and precision; False if it runs torch's
     export_s: ClassVar[float] = 6  # the least that an export takes, so that `tune` starts none that cannot end
     inference_only = True
     is_lazy = False
@@ -95,9 +97,9 @@ class FileBackend(Backend):
         "The size of the file, if its weights are not the model's, and notes on it."
         return None, []
 
-    def comment(self, text: str) -> bytes:
-        "What can be added to the end of the file to hold `text`. Only a format with companion files needs it."
-        raise NotImplementedError
+    def checksum_trailer(self, text: str) -> bytes:
+        "Bytes that hold `text` and may be added to the end of the file. `keep` marks its companion files with them."
+        raise BenchmarkError(f"{type(self).__name__} writes several files, so `keep` needs its `checksum_trailer`.")
 
     def import_runtime(self) -> None:
         "Load the runtime's own library, which is no part of a model's memory."
@@ -266,13 +268,14 @@ def _build(backend: FileBackend, model: Forward, samples: Sequence[Inputs], targ
         else:
             artifact = _from_module(backend, model, samples, path, target)
         if keep:
-            keep_export(Path(folder), Path(keep), backend.comment, sources)
+            keep_export(Path(folder), Path(keep), backend.checksum_trailer, sources)
         return described(artifact, backend, path, target)
 
 # %% ../../nbs/runtimes/10_file_backend.ipynb #a2708e2d
 def _recommended_lines(backend: FileBackend, target: Target) -> list[str]:
     kind = type(backend).__name__
     options = ", ".join([*options_of(backend), "keep=path"])
+    is_public = kind in sys.modules["benchmark_lib"].__all__
     listing = Listing()
     load = backend.loader(target)
     arguments = ", ".join(["path", *listing.keywords(load)])
@@ -280,7 +283,8 @@ def _recommended_lines(backend: FileBackend, target: Target) -> list[str]:
     value = "x.cpu().numpy()" if getattr(load.func, "takes_arrays", False) else "x"
     return [
         "import tempfile",
-        f"from benchmark_lib import {kind}, Inputs, measure_speed",
+        "from benchmark_lib import Inputs, measure_speed",
+        f"from {'benchmark_lib' if is_public else type(backend).__module__} import {kind}",
         f"path = tempfile.mkdtemp() + '/model{backend.suffix}'  # or a path of your own",
         "# Pass your Samples here, if their shapes vary:",
         f"measure_speed(model, Inputs(*args, **kwargs), backend={kind}({options}), steps=1)",

@@ -24,11 +24,11 @@ from ..data.text import FilePath
 from ..devices.device import Device
 from ..devices.tf32 import tf32_kinds
 from ..model.inputs import Inputs
-from ..model.onnx_file import read_onnx, size_of_onnx, weight_files
+from ..model.onnx_file import read_onnx, size_of_onnx
 from .backend import Target, ensure_installed
 from .exporting import ExportError, Loader, Writer, variable_set
 from .file_backend import Call, FileBackend, Layouts
-from .onnx_export import quantize_onnx, save_with_weights_beside, write_int8_onnx, write_onnx
+from .onnx_export import copy_onnx, onnx_trailer, quantize_onnx, write_int8_onnx, write_onnx
 from ..workloads.work import Workload
 
 # %% ../../nbs/runtimes/12_onnx.ipynb #3a211a6e
@@ -205,23 +205,13 @@ class OnnxRuntime(FileBackend):
     def convert(self, source: Path, path: Path) -> None:
         if self.quantize:
             quantize_onnx(read_onnx(source), str(path))
-        elif self.keep and weight_files(source):
-            save_with_weights_beside(read_onnx(source), str(path))
-        else:
-            super().convert(source, path)
+        elif self.keep:
+            copy_onnx(source, path)
 
     def describe(self, path: Path, target: Target) -> tuple[SizeRecord | None, list[Note]]:
         if self.quantize:
             return size_of_onnx(path), _int8_notes(path)
         return None, _tf32_notes(self._provider(target.device), target.device)
 
-    def comment(self, text: str) -> bytes:
-        return _as_metadata(text)
-
-# %% ../../nbs/runtimes/12_onnx.ipynb #8db102cd
-def _as_metadata(text: str) -> bytes:
-    "Two protobuf messages, one after the other, read as one with the fields of both."
-    import onnx
-
-    entry = onnx.StringStringEntryProto(key="weights_sha256", value=text)
-    return bytes(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
+    def checksum_trailer(self, text: str) -> bytes:
+        return onnx_trailer(text)

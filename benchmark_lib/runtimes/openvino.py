@@ -108,5 +108,5 @@ class OpenVino(FileBackend):
     def convert(self, source: Path, path: Path) -> None:
         onnx_to_openvino(str(source), str(path))
 
-    def comment(self, text: str) -> bytes:
+    def checksum_trailer(self, text: str) -> bytes:
         return f"<!-- SHA-256 of the weights: {text} -->\n".encode()

@@ -86,14 +86,14 @@ class Exportable:
 
 # %% ../../nbs/views/03_exportable.ipynb #4e001924
 def class_of(kind: str) -> Any:
-    "The imported subclass of `Exportable` whose `_kind` that is. Raise `KeyError` if there is none."
+    "The imported subclass of `Exportable` whose `_kind` that is, or None."
     waiting = Exportable.__subclasses__()
     while waiting:
         subclass = waiting.pop()
         if getattr(subclass, "_kind", "") == kind:
             return subclass
         waiting += subclass.__subclasses__()
-    raise KeyError(kind)
+    return None
 
 
 def frame_of(rows: Iterable[Any], columns: list[str] | None = None) -> "pd.DataFrame":

@@ -213,8 +213,7 @@ class Export(Technique):
         self.rounds_to = self.backend.rounds_to
         self.name = f"{kind.title} {self.rounds_to}" if self.rounds_to else kind.title
         self.least_s = kind.export_s
-        # A runtime with threads of its own has kernels of its own, and chooses their layout and precision.
-        self.settles = ("runtime", "compiler", "layout", "precision") if kind.has_own_threads else Compiled.settles
+        self.settles = ("runtime", "compiler", "layout", "precision") if kind.has_own_kernels else Compiled.settles
 
     def obstacle(self, case: Case) -> str:
         if reason := super().obstacle(case) or _obstacle_to(self.backend, case):
@@ -225,7 +224,7 @@ class Export(Technique):
         return ""
 
     def promise(self, case: Case) -> float:
-        if not self.backend.has_own_threads:
+        if not self.backend.has_own_kernels:
             return 0.9 * _fusable_share(case)  # torch's own compiler, which takes longer this way
         from_rounding = 0.7 * case.share(PRODUCTS) if self.rounds_to else 0
         return 0.1 + _fusable_share(case) + from_rounding
