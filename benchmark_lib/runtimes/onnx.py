@@ -23,7 +23,6 @@ from ..data.metrics import SizeRecord
 from ..data.text import FilePath
 from ..devices.device import Device
 from ..devices.tf32 import tf32_kinds
-from ..model.inputs import Inputs
 from ..model.onnx_file import read_onnx, size_of_onnx
 from .backend import Target, ensure_installed
 from .exporting import ExportError, Loader, Writer, variable_set

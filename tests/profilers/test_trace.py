@@ -55,7 +55,10 @@ def test_a_diagnosis_counts_what_compute_counts_under_inference_mode_and_in_writ
             return (x[:, None] * self.weight).sum(-1)
 
     conv = torch.inference_mode()(nn.Conv1d(2, 4, 3).forward)
-    cases = [(conv, torch.ones(1, 2, 7), {}), (Written(8, 4, bias=False), torch.ones(5, 8), {"workload": bl.Training()})]
+    cases = [
+        (conv, torch.ones(1, 2, 7), {}),
+        (Written(8, 4, bias=False), torch.ones(5, 8), {"workload": bl.Training()}),
+    ]
     for (model, x, options), macs in zip(cases, (120, 2 * 5 * 4 * 8), strict=True):
         assert bl.diagnose(model, x, **options, **BRIEF).ops["macs"].sum() == macs
         assert bl.measure_compute(model, x, isolate=False, **options).macs == macs

@@ -70,7 +70,9 @@ def test_a_wait_is_outside_any_op_and_the_ceilings_are_measured_once(monkeypatch
     monkeypatch.setattr("benchmark_lib.sensors.contention.throttled_s", lambda: 0.0)
     first, second = (bl.diagnose(lambda: time.sleep(0.02), (), isolate=False, **BRIEF) for _ in range(2))
     assert first.ceilings == second.ceilings and first.ceilings.gflops > 0 and first.ceilings.gb_per_s > 0
-    assert first.bound == "overhead" and code_of(first.findings[0]) == "time_outside_ops" and "100%" in first.findings[0]
+    assert (
+        first.bound == "overhead" and code_of(first.findings[0]) == "time_outside_ops" and "100%" in first.findings[0]
+    )
     assert first.plot()._repr_png_() and first.plot("memory")._repr_png_()
 
 

@@ -12,8 +12,6 @@ from collections.abc import Iterator, Mapping
 from math import nan
 from typing import TypeVar
 
-import torch
-
 from ...base.notes import Note
 from ...model.inputs import describe_tensor, tensors_in
 from ...model.private.names import is_compiled
