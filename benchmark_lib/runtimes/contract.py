@@ -85,7 +85,7 @@ class Contract:
     shapes: dict[str, list[int | str]]  # a free size has a name, which inputs may share
     layouts: dict[str, list[int]] = field(default_factory=dict)  # the order of the dimensions in memory
     conditions: list[Condition] = field(default_factory=list)
-    verified: dict[str, list[int]] = field(default_factory=dict)  # by a size's name: values where eager agreed
+    other_paths: list[list[Condition]] = field(default_factory=list)
 
     def sizes_of(self, inputs: Mapping[str, Any]) -> dict[str, int]:
         "The free sizes of those tensors or arrays. Raise if anything else about them is wrong."
@@ -107,8 +107,9 @@ class Contract:
 
     def broken(self, sizes: Mapping[str, int]) -> list[Condition]:
         "The conditions that keep those sizes out."
-        excused = [[name] for name, size in sizes.items() if size in self.verified.get(name, ())]
-        return [one for one in self.conditions if one.names not in excused and not one.holds(sizes)]
+        if any(all(one.holds(sizes) for one in path) for path in self.other_paths):
+            return []
+        return [one for one in self.conditions if not one.holds(sizes)]
 
     def check(self, inputs: Mapping[str, Any]) -> None:
         "Raise `ContractError` unless the export is good for `inputs`."

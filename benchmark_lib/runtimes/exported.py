@@ -148,10 +148,12 @@ def export_and_load(
         exported = Exported(path, load, traced, positional, nesting, gaps, device, folder)
         contract = probed(
             traced,
-            eager=lambda tensors: module(*tensors.values()),
-            exported=lambda tensors: run_file(exported.loader, traced, tensors),
-            example=example,
-            specs=inputs,
+            module,
+            lambda tensors: run_file(exported.loader, traced, tensors),
+            example,
+            inputs,
+            write,
+            file_name,
         )
     except BaseException:
         folder.cleanup()

@@ -198,7 +198,8 @@ def _from_module(
 
     started_s = time.perf_counter()
     restructure = restructurer(model, samples[index])
-    contract = probed(traced, lambda own: module(*own.values()), partial(run_file, loader, traced), example, specs)
+    run = partial(run_file, loader, traced)
+    contract = probed(traced, module, run, example, specs, backend.writer(), path.name)
     if contract is None:  # both carry state, which loading again puts back
         contract = traced
         loader = backend.loader(target)(str(path))

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from ..model.onnx_file import read_onnx, weight_files
+from ..model.private.exports import forget_recurrent_kernels
 from .exporting import ExportError, first_line, variable_set
 
 # %% ../../nbs/runtimes/11_onnx_export.ipynb #fde5334a
@@ -37,6 +38,7 @@ def write_onnx(
     module: torch.nn.Module, example: dict[str, torch.Tensor], free: Any, path: str, opset: int | None = None
 ) -> Any:
     "Write `module` as an ONNX file, and give the program that was traced."
+    forget_recurrent_kernels()
     try:
         onnx: Any = torch.onnx.export(
             Packed(module),

@@ -120,7 +120,7 @@ def recipe_code(recipe: Recipe) -> str:
             call = (
                 "\n    ".join([f"model = {listing.expression(step.func)}(", *(f"{one}," for one in arguments)]) + "\n)"
             )
-        lines.append(call)
+        lines.append(call.replace("), InputSpec(", "),\n            InputSpec("))
     return listing.text(lines)
 
 

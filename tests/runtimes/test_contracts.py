@@ -71,7 +71,7 @@ def test_an_export_answers_exactly_on_the_path_that_it_traced(seed):
 def test_a_compiled_package_takes_other_strides_and_one_row_only_where_eager_agrees():
     model = Branching(["one row", "long"])
     artifact = bl.AotInductor().prepare(model, [branching_sample(2, 6), branching_sample(3, 8)], CPU)
-    assert answered_sizes(artifact, model) == set(itertools.product(range(2, 8), range(1, 10)))
+    assert answered_sizes(artifact, model) == set(itertools.product(range(2, 8), range(2, 10)))
     x = torch.rand(4, 4)
     torch.testing.assert_close(artifact(x.T, x), model(x.T, x))
 
@@ -88,6 +88,37 @@ def test_a_sample_outside_the_guards_is_taken_if_both_paths_give_the_same():
 
     artifact = bl.OnnxRuntime().prepare(model, [bl.Inputs(torch.rand(rows, 2)) for rows in (1, 3)], CPU)
     assert torch.equal(artifact(torch.zeros(1, 2)), torch.ones(1, 2))
+
+
+@pytest.mark.parametrize("with_one_row", [lambda length: length > 9, lambda length: length == 1])
+def test_a_second_condition_behind_a_batch_of_one_is_found(with_one_row):
+    def model(x, mask):
+        return x * mask + (4 if x.shape[0] == 1 and with_one_row(x.shape[1]) else 0)
+
+    artifact = bl.OnnxRuntime().prepare(model, [branching_sample(2, 6), branching_sample(3, 8)], CPU)
+    assert {(1, 2), (1, 9), (2, 1), (7, 13)} <= answered_sizes(artifact, model)
+
+
+@pytest.mark.parametrize(
+    ("backend", "model"),
+    [
+        (bl.OpenVino(), lambda x, mask: nn.functional.avg_pool1d((x * mask)[None], 3, 2, 1, ceil_mode=True)),
+        (bl.OnnxRuntime(), lambda x, mask: x * mask * ((x.shape[1] - 5) // 2)),
+    ],
+    ids=["pooling", "negative division"],
+)
+def test_sizes_that_the_runtime_itself_gets_wrong_are_kept_out(backend, model):
+    pytest.importorskip(backend.name)
+    artifact = backend.prepare(model, [branching_sample(2, length) for length in (5, 9, 13)], CPU)
+    assert {(2, 5), (2, 9), (2, 13)} <= answered_sizes(artifact, model)
+
+
+def test_a_recurrent_layer_takes_one_row_of_any_length():
+    pytest.importorskip("torch.export._patches", reason="this torch unrolls a recurrent layer")
+    model = nn.LSTM(2, 2, batch_first=True).eval()
+    artifact = bl.OnnxRuntime().prepare(model, [bl.Inputs(torch.rand(*size, 2)) for size in ((2, 3), (1, 6))], CPU)
+    x = torch.rand(1, 11, 2)
+    torch.testing.assert_close(artifact(x)[0], model(x)[0])
 
 
 def test_a_tensor_that_was_passed_twice_makes_two_inputs():

@@ -173,6 +173,18 @@ def test_a_decision_of_version_2_applies_and_a_line_added_to_its_code_is_not_run
     assert not Path("marker").exists()
 
 
+def test_a_decision_of_version_3_applies():
+    pytest.importorskip("onnxruntime")
+    decision = bl.load(FIXTURES / "tuned.v3.json")
+    model = net_case().model
+    tuned = decision.apply(model)
+    assert (decision.recipe.backend, tuned.loader.session.get_session_options().intra_op_num_threads) == (
+        "onnxruntime",
+        1,
+    )
+    assert_computes(tuned, model, net_sample(2, 6), 0.05)
+
+
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -185,5 +197,5 @@ def test_a_decision_of_version_2_applies_and_a_line_added_to_its_code_is_not_run
 def test_a_recipe_that_was_edited_can_name_only_our_own_steps(recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError):
-        saved(tmp_path, recipe=recipe).apply(nn.Linear(2, 2))
+        saved(tmp_path, requirements={}, recipe=recipe).apply(nn.Linear(2, 2))
     assert os.listdir() == ["decision.json"]
