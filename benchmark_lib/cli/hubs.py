@@ -21,7 +21,8 @@ _AUDIO_SAMPLES = 5 * 16_000  # five seconds at the usual rate
 
 def _text_input(config: Any, seeded: torch.Generator) -> dict[str, Tensor]:
     text = config.get_text_config()
-    length = min(_TOKENS, getattr(text, "max_position_embeddings", None) or _TOKENS)
+    limit = getattr(text, "max_position_embeddings", None) or 0  # XLNet says -1 for none
+    length = min(_TOKENS, limit) if limit > 0 else _TOKENS
     ids = torch.randint(text.vocab_size // 4, text.vocab_size // 2, (1, length), generator=seeded)
     end = getattr(config, "eos_token_id", None)
     if config.is_encoder_decoder and isinstance(end, int):
@@ -64,7 +65,10 @@ def _from_transformers(name: str) -> tuple[Any, object]:
     is_model = isinstance(declared, type) and issubclass(declared, library.PreTrainedModel)
     loader: Any = declared if is_model else library.AutoModel
     model = loader.from_pretrained(name, trust_remote_code=False)
-    return model, _default_input(model)
+    try:
+        return model, _default_input(model)
+    except (AttributeError, NotImplementedError, RuntimeError, TypeError):  # an unusual config; the user can give one
+        return model, None
 
 
 def _from_timm(name: str) -> tuple[Any, object]:

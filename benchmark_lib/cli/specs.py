@@ -21,7 +21,7 @@ from ..sensors.host_memory import free_bytes
 _DTYPES = "float32 float16 bfloat16 float64 int64 int32 int16 int8 uint8 bool float half double long int".split()
 _ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _INPUT = re.compile(
-    r"(?:(?P<name>[A-Za-z_]\w*)[=:])?"
+    r"(?:(?P<name>[^=]+(?==)|[A-Za-z_][\w./]*)[=:])?"  # a file's inputs have names such as `past.0.key` and `x:0`
     r"[(\[]?(?P<shape>\d+(?: *[xX×,] *\d+)*),?[)\]]?(?::(?P<dtype>[\w.]+))?"
 )
 _LARGEST_INPUT_BYTES = 2**34
@@ -31,7 +31,8 @@ def _tensor(shape: list[int], dtype_name: str) -> Tensor:
     dtype_name = dtype_name.removeprefix("torch.")
     check_choice("dtype", dtype_name, [*_DTYPES, *_ALIASES])
     dtype = getattr(torch, _ALIASES.get(dtype_name, dtype_name))
-    if not 0 < math.prod(shape) * dtype.itemsize <= min(_LARGEST_INPUT_BYTES, free_bytes()):
+    held = [size for size in shape if size] if len(shape) > 2 and shape[0] else shape  # a cache starts at length 0
+    if not 0 < math.prod(held) * dtype.itemsize <= min(_LARGEST_INPUT_BYTES, free_bytes()):
         raise ValueError(f"An input of shape {shape} is empty, or over 16 GiB or the free memory.")
     if dtype.is_floating_point:
         return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0))

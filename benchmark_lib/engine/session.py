@@ -30,7 +30,7 @@ from benchmark_lib.engine.preparation import (
 )
 from .reasons import explain
 from .subject import Subject
-from .verification import has_int8_weights, verify
+from .verification import inner_precision, verify
 from ..model.feeding import Feed
 from ..model.inputs import Inputs, copy_to, describe_inputs, map_inputs, tensors_in
 from ..model.outputs import Outputs, outputs_of
@@ -117,10 +117,7 @@ def _warmed(session: "Session") -> Step:
 
 def outputs_from(session: "Session", output: object) -> Outputs:
     "`output` as arrays, with the precision that it should be judged at."
-    if has_int8_weights(session.model):
-        precision: str | None = "int8"
-    else:
-        precision = session.setup.backend.rounds_to or session.setup.precision
+    precision = inner_precision(session.model, session.setup.backend) or session.setup.precision
     rounding = float32_rounding(session.device or session.subject.home())
     return outputs_of(output, precision or rounding, samples=len(session.subject.samples))
 

@@ -23,7 +23,8 @@ from ..data.metrics import SizeRecord
 from ..data.text import FilePath
 from ..devices.device import Device
 from ..devices.tf32 import tf32_kinds
-from ..model.onnx_file import read_onnx, size_of_onnx
+from ..model.onnx_file import graphs_of, read_onnx, read_outline
+from ..model.onnx_size import size_of_onnx
 from .backend import Target, ensure_installed
 from .exporting import ExportError, Loader, Writer, variable_set
 from .file_backend import Call, FileBackend, Layouts
@@ -132,9 +133,7 @@ def _tf32_notes(provider: str, device: torch.device) -> list[Note]:
 
 
 def _int8_notes(path: Path) -> list[Note]:
-    import onnx
-
-    ops = {node.op_type for node in onnx.load(path, load_external_data=False).graph.node}
+    ops = {node.op_type for graph in graphs_of(read_outline(path)) for node in graph.node}
     if "MatMulInteger" not in ops:
         return [Note("Nothing was quantized: the model has no matrix product with a weight.", "nothing_quantized")]
     if "Conv" in ops:

@@ -115,6 +115,7 @@ def quantize_onnx(graph: Any, path: str, float_layers: Sequence[str] = ()) -> No
             reduce_range=True,
             nodes_to_exclude=_nodes_of(graph, float_layers),
             use_external_data_format=is_large,
+            extra_options={"EnableSubgraph": True},
         )
         if is_large:
             save_with_weights_beside(onnx.load(draft), path)

@@ -4,11 +4,10 @@ import gc
 import math
 import os
 
-import numpy as np
 import pytest
 import torch
 from helpers import QUICK, mlp, quick_benchmark
-from onnx_files import onnx, product, save
+from onnx_files import product
 from torch import nn
 
 import benchmark_lib as bl
@@ -131,23 +130,3 @@ def test_a_users_backend_shows_the_weights_that_it_made_or_none():
     assert halved.size.weight_bytes == halved.memory["cpu"].weights_mib * 2**20 == 2 * 4420
     hidden = bl.benchmark(mlp(64), X, backend=Hidden(), metrics="size", isolate=False).size
     assert math.isnan(hidden.weight_bytes) and "does not show" in hidden.reason
-
-
-def test_an_onnx_files_size_follows_branches_links_and_zero_points(tmp_path):
-    def branch(name):
-        stored = np.full((64, 64), 128, np.uint8)
-        stored[:16] = 0
-        parts = {name: stored, f"{name}_scale": np.ones(64, np.float32), f"{name}_zero": np.full(64, 128, np.uint8)}
-        weights = [onnx.numpy_helper.from_array(values, key) for key, values in parts.items()]
-        node = onnx.helper.make_node("DequantizeLinear", list(parts), [f"{name}_wide"])
-        return onnx.helper.make_graph([node], name, [], [], weights)
-
-    node = onnx.helper.make_node("If", ["x"], ["y"], then_branch=branch("a"), else_branch=branch("b"))
-    path = save(tmp_path / "net.onnx", [node], [], 64, save_as_external_data=True, location="net.data")
-    (tmp_path / "net.data").rename(tmp_path / "blob")
-    (tmp_path / "net.data").symlink_to("blob")
-    size = bl.measure_size(path, isolate=False)
-    assert (size.num_params, size.weight_bytes, size.sparsity) == (2 * 4096, 2 * (4096 + 5 * 64), 0.75)
-    path.write_bytes(b"")
-    with pytest.raises(bl.BenchmarkError, match="no graph"):
-        bl.measure_size(path, isolate=False)
