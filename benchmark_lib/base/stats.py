@@ -105,36 +105,43 @@ def mean_of(counts: Sequence[float]) -> int | float:
     return sum(counts) / len(counts) if rest else int(whole)
 
 # %% ../../nbs/base/04_stats.ipynb #57162125
-def _reach(found: int, count: int) -> float:
-    "How far above `found / count` the exact (Clopper and Pearson) interval ends."
+def _reach(shares: NDArray[np.float64], risk: float) -> float:
+    "How far above their mean the true mean of such shares may lie."
     from scipy.special import betaincinv
 
-    return float(betaincinv(found + 1, count - found, 1 - RISK / 2)) - found / count if found < count else 0.0
+    least = float(shares.min())
+    if least == 1:
+        return 0.0
+    with_worst = (np.append(shares, 1) - least) / (1 - least)
+    mean = with_worst.mean()
+    weight = mean * (1 - mean) * (len(with_worst) + 1) / with_worst.var() - 1
+    end = float(betaincinv(mean * weight, (1 - mean) * weight, 1 - risk))
+    return least + (1 - least) * end - float(shares.mean())
 
 
-def _distance(rising: int, falling: int, count: int) -> float:
-    "How far the difference of two shares can rise, with one at the top of its interval and the other at the foot."
-    link = math.sqrt(rising * falling / max((count - rising) * (count - falling), 1))  # no example is both
-    up = _reach(rising, count)
-    down = _reach(count - falling, count)
+def _distance(rising: NDArray[np.float64], falling: NDArray[np.float64], risk: float) -> float:
+    "How far the difference of two means can rise, with one at the top of its interval and the other at the foot."
+    scatter = rising.std() * falling.std()
+    link = min(rising.mean() * falling.mean() / scatter, 1) if scatter else 0  # no example is both
+    up = _reach(rising, risk)
+    down = _reach(1 - falling, risk)
     return math.sqrt(up**2 + down**2 + 2 * link * up * down)
 
-
-def paired_drop(baseline: Timings, other: Timings) -> tuple[float, float, float]:
-    "The mean of `baseline - other`, and the two ends of its 95% interval."
-    from scipy.special import stdtrit
-
+# %% ../../nbs/base/04_stats.ipynb #64beb8c9
+def paired_drop(
+    baseline: Timings,
+    other: Timings,
+    risk: float = RISK / 2,  # that the truth lies beyond one end
+) -> tuple[float, float, float]:
+    "The mean of `baseline - other`, and the two ends of its interval."
     differences = np.asarray(baseline, float) - np.asarray(other, float)
-    count = len(differences)
     drop = float(differences.mean())
-    if set(baseline) | set(other) <= {0, 1}:
-        lost = int(np.sum(differences == 1))
-        gained = int(np.sum(differences == -1))
-        return drop, drop - _distance(gained, lost, count), drop + _distance(lost, gained, count)
-    half_width = (
-        stdtrit(count - 1, 1 - RISK / 2) * differences.std(ddof=1) / math.sqrt(count) if count > 1 else math.nan
-    )
-    return drop, drop - float(half_width), drop + float(half_width)
+    span = float(np.ptp(np.concatenate([baseline, other, [0.0]])))
+    if not span:
+        return drop, -math.inf, math.inf
+    lost = np.maximum(differences, 0) / span
+    gained = np.maximum(-differences, 0) / span
+    return drop, drop - span * _distance(gained, lost, risk), drop + span * _distance(lost, gained, risk)
 
 # %% ../../nbs/base/04_stats.ipynb #ea6b7e39
 def drift(samples: Timings) -> float:

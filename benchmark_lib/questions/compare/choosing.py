@@ -8,14 +8,15 @@ __all__ = ['Ranking', 'decide']
 # %% ../../../nbs/questions/compare/09_choosing.ipynb #ae158e69
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ...base.notes import Note
 from ...base.units import format_speedup
 from ...data.judgements import Speedup
-from ...data.table import Entry, column, representative
+from ...data.table import column, representative
 from .decision import Decision
-from .objections import Objection, drop_of, label_of, objections, value_of
+from .objections import Objection, drop_of, label_of, most_lost, objections, value_of
 from .requirements import Requirements
 from .table import interval_of
 
@@ -26,44 +27,43 @@ if TYPE_CHECKING:
 _MARGIN = 0.1  # by which a figure that has no interval must win
 
 
-def _follows_speedup(entries: Sequence[Entry]) -> bool:
-    "Whether the speed-ups put the candidates in the order of this figure."
-    entry = representative(entries)
-    if (entry.metric, entry.name) == ("speed", "samples_per_s"):
-        # A speed-up is for one call, which is no guide to throughput if the batches differ.
-        return len({getattr(one.record, "batch_size", 0) for one in entries if math.isfinite(one.value)}) == 1
-    return entry.metric == "speedup" or (entry.metric == "speed" and entry.name in ("p50_ms", "mean_ms"))
-
-
 class Ranking:
     "The candidates on the one figure that decides."
 
     def __init__(self, found: "Comparison", by: str, device: str) -> None:
         entries = column(by, found._tables().values())
+        entry = representative(entries)
         self.found = found
         self.by = by
         self.entries = dict(zip(found.results, entries, strict=True))
         self.speedups = {name: found.speedups.get(name, {}).get(device, Speedup()) for name in found.results}
-        self.is_timed = _follows_speedup(entries) and self.speedups[found.baseline].value == 1
+        is_median = entry.metric == "speedup" or (entry.metric, entry.name) == ("speed", "p50_ms")
+        self.is_timed = is_median and self.speedups[found.baseline].value == 1
+        self.is_mean = entry.metric == "speed" and entry.name in ("mean_ms", "samples_per_s")
 
     def cost(self, name: str) -> float:
         "Less is better."
         return 1 / self.speedups[name].value if self.is_timed else self.entries[name].cost
 
+    def _is_faster(self, one: str, other: str) -> bool:
+        first = self.speedups[one]
+        second = self.speedups[other]
+        if other == self.found.baseline:
+            return first.verdict == "faster"
+        noise = math.hypot(math.log(first.high / first.value), math.log(second.high / second.value))
+        return math.log(first.value / second.value) > max(noise, math.log1p(self.found.tolerance))
+
     def beats(self, one: str, other: str) -> bool:
         "Whether `one` is really better."
         if self.is_timed:
-            first = self.speedups[one]
-            second = self.speedups[other]
-            if other == self.found.baseline:
-                return first.verdict == "faster"
-            noise = math.hypot(math.log(first.high / first.value), math.log(second.high / second.value))
-            return math.log(first.value / second.value) > max(noise, math.log1p(self.found.tolerance))
+            return self._is_faster(one, other)
         if self.by == "score" and other == self.found.baseline and self.found.scores[one].per_example:
-            return self.found.scores[one].drop_high < 0
+            return most_lost(self.found.scores[one], self.found.scores[other], len(self.entries) - 1) < 0
         entry = self.entries[other]
-        margin = _MARGIN * abs(entry.value) if entry.device and entry.figure.gate != "exact" else 0
-        return self.cost(one) < self.cost(other) - margin
+        margin = _MARGIN if entry.device and entry.figure.gate != "exact" else 0
+        if self.is_mean and self._is_faster(one, other):
+            margin = self.found.tolerance
+        return self.cost(one) < self.cost(other) - margin * abs(entry.value)
 
     def in_the_running(self, qualified: Sequence[str]) -> Sequence[str]:
         "If the baseline qualifies, only those that beat it can take its place."
@@ -80,7 +80,7 @@ class Ranking:
         return next((name for name in running if not self.beats(best, name)), None)
 
 # %% ../../../nbs/questions/compare/09_choosing.ipynb #7c09e742
-def _on_accuracy(found: "Comparison", name: str) -> str:
+def _on_accuracy(found: "Comparison", name: str, contenders: int) -> str:
     score = found.scores.get(name)
     if not score or not math.isfinite(drop_of(score, found.scores[found.baseline])):
         return "gives the same outputs"
@@ -89,8 +89,9 @@ def _on_accuracy(found: "Comparison", name: str) -> str:
         text = f"scores {score.value:.4g} against {baseline.value:.4g}"
     else:
         text = f"keeps the score of {score.value:.4g}"
-    if score.drop_high > 0:
-        text += f" (it loses at most {score.drop_high:.2g})"
+    high = most_lost(score, baseline, contenders)
+    if 0 < high < math.inf:
+        text += f" (it loses at most {high:.2g})"
     return text
 
 
@@ -100,13 +101,14 @@ def _gains(ranking: Ranking, name: str, requirements: Requirements) -> list[str]
     gains = []
     if speedup.verdict in ("faster", "slower"):
         ratio = format_speedup(speedup.value, " times")
-        gains.append(f"is {ratio} than {baseline} (95% interval {interval_of(speedup)})")
+        where = " in a typical call" if ranking.is_mean else ""
+        gains.append(f"is {ratio} than {baseline}{where} (95% interval {interval_of(speedup)})")
     if not ranking.is_timed and requirements.by != "score":
         entry = ranking.entries[name]
         gains.append(
             f"has a {label_of(entry)} figure of {value_of(entry)} against {value_of(ranking.entries[baseline])}"
         )
-    gains.append(_on_accuracy(ranking.found, name))
+    gains.append(_on_accuracy(ranking.found, name, requirements.contenders))
     if requirements.limits:
         gains.append("meets your limits")
     return gains
@@ -122,7 +124,7 @@ def _summary(ranking: Ranking, name: str, requirements: Requirements) -> str:
     if name != ranking.found.baseline:
         return f"Ship {name}. It {_listed(_gains(ranking, name, requirements))}."
     better = "faster" if ranking.is_timed else "better"
-    text = f"Keep it as it is. Nothing that qualifies is really {better} than {name}."
+    text = f"Keep it as it is. Nothing that qualifies was shown to be {better} than {name}."
     return f"{text} It meets your limits." if requirements.limits else text
 
 # %% ../../../nbs/questions/compare/09_choosing.ipynb #f73d00ef
@@ -165,6 +167,8 @@ def decide(
     "Which candidate to ship, and why not each of the others."
     for key in requirements.limits:
         column(key, found._tables().values())  # which raises for an unknown key
+    scored = [name for name, score in found.scores.items() if name != found.baseline and score.per_example]
+    requirements = replace(requirements, contenders=max(requirements.contenders, len(scored)))
     ranking = Ranking(found, requirements.by, device)
     against = {name: objections(found, name, requirements, device) for name in found.results}
     winner = ranking.winner([name for name in found.results if not against[name] and name not in unconfirmed])
@@ -177,8 +181,10 @@ def decide(
         nearest = min(against, key=lambda name: sum(objection.miss + _LEAST_MISS for objection in against[name]))
         summary = f"Nothing qualifies. The nearest is {nearest}. {reasons[nearest]}"
     notes = found.notes
-    if requirements.max_drop is not None and not found.scores[found.baseline].per_example:
-        notes += (_SCALAR_SCORE,)
+    if requirements.max_drop is not None:
+        score = found.scores[found.baseline]
+        if score.status == "ok" and not score.per_example:
+            notes += (_SCALAR_SCORE,)
     return Decision(
         comparison=found,
         name=winner,

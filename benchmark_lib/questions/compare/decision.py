@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ...base.report import Report
 from ...data.format import decode, encode
 from ...data.recipe import Recipe
+from ...data.table import column
 from .decision_v2 import recipe_from_v2
 from .decision_views import plot_decision, summarize_decision
 from .requirements import Requirements
@@ -68,7 +69,7 @@ class Decision(Exportable):
         return [self.comparison.results[self.comparison.baseline if self.name is None else self.name]]
 
     def _is_empty(self) -> bool:
-        return not self.comparison.results or self.name not in (None, *self.comparison.results)
+        return not self.comparison.results
 
     def _report(self) -> Report:
         return summarize_decision(self)
@@ -81,9 +82,25 @@ class Decision(Exportable):
         own = data["decision"]
         comparison = class_of("comparison")._from_body(data["comparison"])
         if "requirements" in own:
-            return decode(cls, own, comparison=comparison)
-        old = decode(cls, own | {"requirements": own.get(_V2_REQUIREMENTS)}, comparison=comparison)
+            return _consistent(decode(cls, own, comparison=comparison))
+        old = _consistent(decode(cls, own | {"requirements": own.get(_V2_REQUIREMENTS)}, comparison=comparison))
         return replace(old, recipe=recipe_from_v2(old.name, old.code, old.device)) if old.name and old.code else old
 
 
 _V2_REQUIREMENTS = "wishes"  # their key in a file of version 2, which also has code in place of a recipe
+
+# %% ../../../nbs/questions/compare/08_decision.ipynb #c667c876
+def _consistent(decision: Decision) -> Decision:
+    "Raise if it speaks of a candidate or a figure that its comparison lacks."
+    found = decision.comparison
+    for name in (decision.name, decision.nearest, *decision.reasons):
+        if name is not None and name not in found.results:
+            raise ValueError(f"its decision names {name!r}, which is not among its candidates.")
+    requirements = decision.requirements
+    tables = found._tables().values()
+    for key in (requirements.by, *requirements.limits):
+        if key:
+            column(key, tables)
+    if requirements.max_drop is not None and found.results and found.baseline not in found.scores:
+        raise ValueError("its decision has a `max_drop`, and its baseline has no score.")
+    return decision

@@ -7,14 +7,16 @@ __all__ = ['summarize_decision', 'plot_decision']
 
 # %% ../../../nbs/questions/compare/07_decision_views.ipynb #9946b038
 import math
+from dataclasses import replace
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
+from ...base.notes import severity_of
 from ...base.report import Remark, Report, Table, merged
 from ...base.units import format_in
 from ...data.judgements import Agreement, ScoreRecord, Speedup
 from ...data.table import Entry, column, representative
-from .table import verdict_of
+from .table import remarks_of, verdict_of
 from ..measure.table import describe_run, describe_setup
 
 if TYPE_CHECKING:
@@ -59,6 +61,22 @@ def _calls_of(code: str) -> str:
     return f"# `decision.code` also has the functions that these lines use.\n{calls}" if functions else code
 
 
+def _repeated_remarks(decision: "Decision") -> list[Remark]:
+    found = decision.comparison
+    deciding = [name for name in found.results if name in (found.baseline, decision.name)]
+    narrowed = replace(
+        found,
+        results={name: found.results[name] for name in deciding},
+        scores={name: found.scores[name] for name in deciding if name in found.scores},
+    )
+    remarks = [remark for remark in remarks_of(narrowed) if not remark.is_fact]
+    for name, result in found.results.items():
+        speed = result.speed.get(decision.device)
+        if speed and name not in deciding:
+            remarks += [Remark(name, note) for note in speed.notes if severity_of(note) == "disturbed"]
+    return merged(remarks)
+
+
 def summarize_decision(decision: "Decision") -> Report:
     "The report of a decision."
     found = decision.comparison
@@ -67,6 +85,7 @@ def summarize_decision(decision: "Decision") -> Report:
     table = Table(["Candidate", "Speed", "Why not"], rows, labels=3, wraps=True)
     remarks = [Remark("Asked for", _asked_for(decision))]
     remarks += [Remark("", note) for note in decision.notes]
+    remarks += _repeated_remarks(decision)
     for remark in merged(Remark(name, why) for name, why in decision.not_tried.items()):
         remarks.append(Remark("Not tried", f"{remark.about}. {remark.text}"))
     baseline = found.results[found.baseline]
@@ -136,19 +155,24 @@ def plot_decision(decision: "Decision") -> "Canvas":
     points = _points(decision, key)
     figure = Canvas(6.4, 3.7 + 0.11 * len(points))
     (axes,) = figure.panels(1, 1)
+    marks = []
+    names = []
     for (name, (x, y)), colour, marker in zip(points.items(), cycle(COLOURS), cycle("osD^vP"), strict=False):
         score = found.scores.get(name, ScoreRecord())
         if name != found.baseline and math.isfinite(score.drop_high):
             axes.plot([x, x], [y + score.drop - end for end in (score.drop_low, score.drop_high)], color=colour, lw=1)
         if name == decision.name:
-            axes.plot(x, y, ls="", color=colour, label=f"{label(name, 40)} (chosen)", marker="*", ms=18, zorder=3)
+            marks += axes.plot(x, y, ls="", color=colour, marker="*", ms=18, zorder=3)
+            names.append(f"{label(name, 40)} (chosen)")
         else:
-            axes.plot(x, y, ls="", color=colour, label=label(name, 40), marker=marker, ms=7)
+            marks += axes.plot(x, y, ls="", color=colour, marker=marker, ms=7)
+            names.append(label(name, 40))
     _shade_limits(axes, decision, key)
+    lines, limits = axes.get_legend_handles_labels()
     label_axis(axes.xaxis, _column(decision, key))
     axes.set_ylabel("Score (higher is better)" if found.scores else "Relative error of the outputs")
     if missing := [name for name in found.results if name not in points]:
         axes.set_title(label(f"Not scored or not timed: {', '.join(missing)}", 80), fontsize=8, color=GREY)
     if points:
-        figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+        figure.legend(marks + lines, names + limits, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return figure

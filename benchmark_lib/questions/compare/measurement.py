@@ -20,7 +20,7 @@ from ...engine.failures import report_failures
 from ...engine.outcome import Key, Outcome, key_of
 from ...engine.subject import Subject
 from ...engine.tasks import Answer, Measure, Task
-from ...model.outputs import agreement_of
+from ...model.outputs import same_answers
 from ...options import Options
 from ...profilers.speed import Speed
 from .result import Comparison
@@ -131,7 +131,7 @@ def checked(candidate: Measurement, baseline: Measurement) -> Measurement:
     if outputs.status == "skipped":
         agreement = Agreement(status=outputs.status, reason=outputs.reason)
     else:
-        agreement = agreement_of(baseline.outcome.record(Answer()), outputs, setup.rtol, setup.atol)
+        agreement = same_answers(baseline.outcome.record(Answer()), outputs, setup.rtol, setup.atol)
     score = _score_of(candidate)
     return replace(
         candidate,

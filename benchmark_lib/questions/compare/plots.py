@@ -7,7 +7,7 @@ __all__ = ['plot_speedups', 'plot_front', 'plot_radar']
 
 # %% ../../../nbs/questions/compare/16_plots.ipynb #9209c6cf
 from itertools import cycle
-from math import isfinite, nan, pi
+from math import ceil, isfinite, nan, pi
 from typing import TYPE_CHECKING, Any
 
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
@@ -97,6 +97,11 @@ def plot_front(comparison: "Comparison", keys: list[str], front: list[str]) -> C
     return figure
 
 # %% ../../../nbs/questions/compare/16_plots.ipynb #4c8564e6
+_MARKERS = "osD^vP"  # 7 colours, 6 markers and 5 dashes share no factor, so 210 candidates each get their own look
+_DASHES = ("-", "--", ":", "-.", (0, (8, 2)))
+_NAMES_PER_COLUMN = 18  # of a legend
+
+
 def _merits(values: list[float], more_is_better: bool) -> list[float]:
     "Each value as a share of the best, where 1 is best. NaN stays NaN."
     if any(value < 0 for value in values):
@@ -135,12 +140,15 @@ def plot_radar(comparison: "Comparison", keys: list[str], minimize: list[str]) -
     if len(keys) < 3:
         raise ValueError(f"A radar chart needs three columns or more, not {keys}.")
     angles = [2 * pi * index / len(keys) for index in range(len(keys))]
-    figure = Canvas(7, 4.8)
+    legend_columns = ceil(len(tables) / _NAMES_PER_COLUMN)
+    figure = Canvas(5 + 2 * legend_columns, 4.8)
     axes: Any = figure.add_subplot(projection="polar", theta_offset=pi / 2, theta_direction=-1)
     lines = []
     missing = []
-    for name, radii, colour in zip(tables, zip(*spokes, strict=True), cycle(COLOURS), strict=False):
-        lines += axes.plot([*angles, 0], [*radii, radii[0]], "o-", color=colour, markersize=4, clip_on=False)
+    looks = zip(cycle(COLOURS), cycle(_MARKERS), cycle(_DASHES), strict=False)
+    for name, radii, (colour, marker, dashes) in zip(tables, zip(*spokes, strict=True), looks, strict=False):
+        closed = [*radii, radii[0]]
+        lines += axes.plot([*angles, 0], closed, color=colour, marker=marker, ls=dashes, ms=4, clip_on=False)
         if not all(map(isfinite, radii)):
             missing.append(f"part of {name}" if any(map(isfinite, radii)) else name)
     axes.set_xticks(angles, titles)
@@ -148,6 +156,8 @@ def plot_radar(comparison: "Comparison", keys: list[str], minimize: list[str]) -
     axes.set(ylim=(0, 1), yticks=[0.25, 0.5, 0.75], yticklabels=[])
     axes.spines["polar"].set_color("#cccccc")
     figure.suptitle("Further out is better; the rim is the best candidate", fontsize=11)
-    figure.legend(lines, [label(name) for name in tables], loc="outside right center", frameon=False)
+    figure.legend(
+        lines, [label(name) for name in tables], loc="outside right center", ncols=legend_columns, frameon=False
+    )
     figure.say_missing(missing)
     return figure

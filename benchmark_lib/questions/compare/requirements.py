@@ -19,6 +19,7 @@ class Requirements:
     limits: dict[str, float] = field(default_factory=dict)  # by flat key
     by: str = ""  # a flat key
     max_drop: float | None = None  # in the score's own units
+    contenders: int = 1  # how many candidates could be held to it, and so share the risk of a lucky score
 
 
 def requirements_of(limits: object, by: str, max_drop: float | None, has_score: bool) -> Requirements:

@@ -99,14 +99,16 @@ def _trade_off(found: "Comparison", columns: Iterable[str | Iterable[str]]) -> l
 
 
 def _fastest(found: "Comparison", device: str) -> str | None:
+    speedups = {name: found.speedups.get(name, {}).get(device, Speedup()) for name in found.results}
+
     def is_faster_and_right(name: str) -> bool:
-        if found.speedup(name, device).verdict != "faster":
+        if speedups[name].verdict != "faster":
             return False
         return found.agreement[name].agrees and found.results[name].speed[device].matches_eager is not False
 
     if faster := [name for name in found.results if is_faster_and_right(name)]:
-        return max(faster, key=lambda name: found.speedup(name, device).value)
-    return found.baseline if found.speedup(found.baseline, device).value == 1 else None
+        return max(faster, key=lambda name: speedups[name].value)
+    return found.baseline if speedups[found.baseline].value == 1 else None
 
 
 def _choose(found: "Comparison", limits: object, by: str | None, max_drop: float | None) -> Decision:
@@ -160,6 +162,8 @@ def _decoded(data: dict[str, Any]) -> "Comparison":
     found = decode(Comparison, data, results={}, speedups={}, agreement={}, scores={})
     for candidate in data["candidates"]:
         result = decode_result(candidate["result"])
+        if result.name in found.results:
+            raise ValueError(f"two candidates are called {result.name!r}.")
         found.results[result.name] = result
         found.speedups[result.name] = {own["device"]: decode(Speedup, own) for own in candidate["speedups"]}
         if candidate["agreement"]:
@@ -181,6 +185,7 @@ class Comparison(Exportable):
     notes: tuple[str, ...] = ()
     recommendation: str = ""  # from `compare_backends`: code that uses the fastest
     _kind = "comparison"
+    _table_of = _table_of
     _report = summarize_comparison
     _figures = _possible_plots
     _body = _encoded

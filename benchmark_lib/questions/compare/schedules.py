@@ -16,7 +16,7 @@ from ...base.notes import Note
 from ...base.progress import Progress
 from ...data.record import Record
 from ...devices.device import Device
-from ...engine.outcome import Outcome, key_of
+from ...engine.outcome import Key, Outcome, key_of
 from ...engine.subject import Subject
 from ...engine.tasks import Measure, Ready, Task
 from ...profilers.speed import Speed
@@ -107,9 +107,11 @@ def interleaved(
     ]
     outcome = _shared_job(candidates, _in_order(due, race), device, progress, timeout_s)
     raced: RaceRecord = outcome.record(race, device)
+    records_of: list[dict[Key, Record]] = [{} for _ in candidates]
+    for own in due:
+        records_of[own.index][key_of(own.task, device)] = outcome.record(own, device)
     timed = []
-    for index, candidate in enumerate(candidates):
-        records = {key_of(own.task, device): outcome.record(own, device) for own in due if own.index == index}
+    for index, (candidate, records) in enumerate(zip(candidates, records_of, strict=True)):
         preparation = records.get(key_of(Ready(), device), Record())
         if index in raced.speeds:
             timed.append(_with_race(candidate, index, raced, device).with_records(records))

@@ -59,7 +59,8 @@ def summarize_result(result: "BenchmarkResult") -> Report:
     parts = describe_setup(result.setup)
     timed = [speed for speed in result.speed.values() if speed.status == "ok"]
     if timed and timed[0].batch_size > 0:
-        parts.append(f"batch of {timed[0].batch_size}")
+        size = timed[0].batch_size
+        parts.append(f"batch of {int(size)}" if size == int(size) else f"mean batch of {size:.1f}")
     if hardware := describe_run([result]):
         parts.append(hardware)
     facts = []

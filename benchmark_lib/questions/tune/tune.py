@@ -15,7 +15,7 @@ import torch
 
 from ...base.checks import check_positive
 from ...base.errors import BenchmarkError
-from ...base.notes import Note
+from ...base.notes import Note, code_of
 from ...base.progress import Progress
 from ...data.judgements import Agreement, ScoreRecord, Speedup
 from ...data.table import Entry, column
@@ -27,19 +27,20 @@ from ..compare.choosing import decide
 from ..compare.decision import Decision
 from ..compare.requirements import Requirements, requirements_of
 from ..compare.result import judgement_entries
-from ..compare.scoring import check_score
+from ..compare.scoring import OUT_OF_TIME, check_score
 from ..diagnose.diagnose import diagnose
 from ..diagnose.result import Diagnosis
 from ..measure.measure import lists_options
 from .search import Search, confirm, explore
 from .techniques import TECHNIQUES
-from .trials import ORIGINAL, Trials
+from .trials import ORIGINAL, Trials, timeout_within
 from .variant import Case
 from ...runtimes.recipes import recipe_code
 from ...step.step import Metric
 from ...workloads.work import Forward
 
 # %% ../../../nbs/questions/tune/05_tune.ipynb #f278745a
+_GRACE = 0.05  # of `max_time`, by which a job may pass it before it is stopped
 _FIRST_TIMING_S = 0.5  # of the original alone, which only sizes the races and guides the search
 
 
@@ -78,8 +79,15 @@ _TIMED_AGAIN = Note(
 )
 
 
-def _diagnosis(subject: Subject, device: Device) -> Diagnosis | None:
+_DIAGNOSIS_SHARE = 0.25  # of the time that is left, at most
+_LEAST_DIAGNOSIS_S = 2.0
+
+
+def _diagnosis(subject: Subject, device: Device, time_left_s: float) -> Diagnosis | None:
     options = subject.options
+    time_s = _DIAGNOSIS_SHARE * time_left_s
+    if time_s < _LEAST_DIAGNOSIS_S:
+        return None
     try:
         return diagnose(
             subject.model,
@@ -90,10 +98,39 @@ def _diagnosis(subject: Subject, device: Device) -> Diagnosis | None:
             workload=options.setup.workload,
             threads=options.setup.threads,
             isolate=options.policy.isolate,
-            timeout=options.policy.timeout,
+            timeout=timeout_within(subject, time_s),
         )
     except BenchmarkError:
         return None
+
+# %% ../../../nbs/questions/tune/05_tune.ipynb #dd4a355f
+def _left_open(search: Search) -> list[str]:
+    "The variants that got no verdict for want of time."
+    names = [name for name, why in search.not_tried.items() if code_of(why) == "no_time"]
+    for name, trial in search.trials.done.items():
+        reasons = [record.reason for record in trial.measurement.outcome.records.values()]
+        if name != ORIGINAL and OUT_OF_TIME.code in map(code_of, reasons):
+            names.append(name)
+    leader = search.leader()
+    if leader and leader.name != ORIGINAL and not leader.is_confirmed:
+        names.append(leader.name)
+    return names
+
+
+def _summary_of(search: Search, decision: Decision) -> str:
+    if decision.name not in (None, ORIGINAL):
+        return decision.summary
+    left_open = _left_open(search)
+    has_tried = len(search.trials.done) > 1
+    if not left_open:
+        if has_tried or decision.name is None:
+            return decision.summary
+        return "The original stays, since none of the techniques can be tried on this model here."
+    if has_tried:
+        why = f"The time ran out with no verdict on {', '.join(left_open)}. Raise `max_time`."
+    else:
+        why = "The time ran out before anything was tried. Raise `max_time`."
+    return f"The original stays for now. {why}" if decision.name else f"{decision.summary} {why}"
 
 
 def _decision_of(search: Search) -> Decision:
@@ -103,15 +140,15 @@ def _decision_of(search: Search) -> Decision:
     notes = list(decision.notes)
     if decision.name not in (None, ORIGINAL):
         notes.append(_TIMED_AGAIN)
-    if decision.comparison.scores:
+    if decision.comparison.scores and len(trials.done) > 1:
         notes.append(_SCORE_CHOSE)
-    decision = replace(decision, notes=tuple(notes), not_tried=search.not_tried)
+    decision = replace(decision, summary=_summary_of(search, decision), notes=tuple(notes), not_tried=search.not_tried)
     if decision.name is None:
         return decision
     recipe = trials.done[decision.name].variant.recipe(trials.case)
     return replace(decision, recipe=recipe, code=recipe_code(recipe))
 
-# %% ../../../nbs/questions/tune/05_tune.ipynb #dd4a355f
+# %% ../../../nbs/questions/tune/05_tune.ipynb #e0a595f2
 def tune(
     model: Forward,
     sample: object,  # best as `Samples` of your own data
@@ -137,9 +174,9 @@ def tune(
     needs_own_process = any((entry.metric, entry.name) == ("memory", "process_mib") for entry in figures)
     case = Case(model, subject.samples, target, subject.options.setup)
     with Progress(subject.options.policy.progress, limit_s=max_time) as progress:
-        trials = Trials(subject, case, measured, score, progress, needs_own_process)
+        trials = Trials(subject, case, measured, score, progress, deadline_s + _GRACE * max_time, needs_own_process)
         progress.update("diagnosing")
-        trials.case = replace(case, diagnosis=_diagnosis(subject, target))
+        trials.case = replace(case, diagnosis=_diagnosis(subject, target, deadline_s - time.monotonic()))
         search = Search(trials, requirements, figures, deadline_s)
         explore(search, TECHNIQUES)
         confirm(search)
