@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import benchmark_lib as bl
 from benchmark_lib.base.notes import code_of
 from benchmark_lib.model import digests, outputs
-from benchmark_lib.model.outputs import agreement_of, outputs_of
+from benchmark_lib.model.outputs import Outputs, agreement_of, outputs_of, same_answers
 
 LOGITS = torch.randn(3, 20, 1001, generator=torch.Generator().manual_seed(0))
 CROWD = 2**15  # so many samples leave room for 2,048 elements, and blocks of 176
@@ -96,3 +96,49 @@ def test_a_comparison_finds_an_error_in_one_row(sample, monkeypatch):
     assert [found[name].agrees for name in models] == [True, True, False]
     assert found["spoiled"].argmax_match == pytest.approx(59 / 60)
     assert "compared_in_blocks" in map(code_of, found["same"].notes)
+
+
+def noisy(tensor, size):
+    return tensor + size * torch.randn(tensor.shape, generator=torch.Generator().manual_seed(1))
+
+
+def in_rows(tensor, precision=None):
+    rows = tensor.flatten(0, -2)
+    return Outputs(each=tuple(outputs_of(row, precision) for row in rows), shapes=("row",) * len(rows))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        outputs_of,
+        in_rows,
+        lambda logits, precision=None: outputs_of(logits, precision, samples=CROWD),
+        lambda logits, precision=None: outputs_of((torch.ones(()), logits), precision),
+        lambda logits, precision=None: outputs_of(torch.cat([logits, LOGITS * 0 - math.inf], -1), precision),
+    ],
+    ids=["whole", "in samples", "digested", "second", "masked"],
+)
+def test_close_numbers_with_other_predictions_are_not_the_same_answers(read):
+    expected = read(LOGITS - 100)
+    changed = read(noisy(LOGITS - 100, 0.5), "int8")
+    assert agreement_of(expected, changed).agrees and not same_answers(expected, changed).agrees
+    assert same_answers(expected, read(noisy(LOGITS - 100, 0.005), "int8")).agrees
+
+
+def test_rounding_may_flip_any_number_of_ties_but_few_near_ties():
+    tied = torch.tensor([0.0, 5, 5]).repeat(200, 1)
+    assert same_answers(outputs_of(tied), outputs_of(noisy(tied, 1e-6))).agrees
+    near = torch.tensor([0.0, 5, 5.001]).repeat(200, 1)
+    assert not same_answers(outputs_of(near), outputs_of(near.bfloat16())).agrees
+    assert same_answers(outputs_of(near), outputs_of(near.bfloat16()), atol=0.01).agrees
+    near[4:, 2] = 9
+    assert same_answers(outputs_of(near), outputs_of(near.bfloat16())).agrees
+
+
+def test_an_empty_answer_agrees_only_with_an_empty_one():
+    def found(*counts):
+        return Outputs(each=tuple(outputs_of(torch.ones(count, 4)) for count in counts), shapes=("a", "b"))
+
+    same = same_answers(found(0, 2), found(0, 2))
+    assert (same.agrees, same.max_abs_error, same.argmax_match) == (True, 0, 1)
+    assert not same_answers(found(0, 2), found(1, 2)).agrees and not same_answers(found(0, 0), found(0, 0)).agrees

@@ -1,12 +1,16 @@
 """`choose`, on made-up evidence."""
 
+import cProfile
+import json
 import math
+import pstats
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import benchmark_lib as bl
+from benchmark_lib.base.notes import Note
 from benchmark_lib.data.judgements import Agreement, ScoreRecord
 from benchmark_lib.data.metrics import ComputeRecord, MemoryRecord, SpeedRecord
 from benchmark_lib.questions.compare.measurement import with_drop
@@ -55,7 +59,7 @@ def test_a_decision_calls_nothing_faster_without_evidence():
     [
         ({"status": "crashed"}, {}, "failed", ["SIGSEGV"]),
         ({"error": 0.3}, {}, "accuracy", ["base", "`max_drop=`"]),
-        ({"wrong": 30}, {}, "accuracy", ["0.02", "`max_drop=`"]),
+        ({"wrong": 30}, {}, "accuracy", ["0.03", "`max_drop=`"]),
         ({"wrong": 30, "error": 0.3}, {"max_drop": 0.01}, "accuracy", ["0.03", "0.01"]),
         ({"wrong": 8, "error": 0.01}, {"max_drop": 0.01}, "accuracy", ["0.016", "12,000"]),
         ({"calls": 20}, {"limits": {P99: 50}}, "calls", ["steps=299"]),
@@ -82,6 +86,95 @@ def test_a_score_within_its_budget_outweighs_outputs_that_differ():
     assert (
         replace(few, agreement={"same": Agreement(agrees=True, relative_error=0.01)}).choose(max_drop=0).name == "base"
     )
+
+
+def rescored(found, **each):
+    scores = {name: ScoreRecord(value=sum(own) / len(own), per_example=tuple(own)) for name, own in each.items()}
+    return replace(found, scores={name: with_drop(own, scores["base"]) for name, own in scores.items()})
+
+
+def test_the_evidence_that_serves_for_one_candidate_does_not_for_one_of_twenty():
+    close = entry(2, wrong=3, error=0.3)
+    assert compared(base=entry(wrong=0), close=close).choose(max_drop=0.01).name == "close"
+    rivals = {f"rival {n}": entry(3, wrong=12, error=0.3) for n in range(19)}
+    assert compared(base=entry(wrong=0), close=close, **rivals).choose(max_drop=0.01).name == "base"
+
+
+@pytest.mark.parametrize(
+    ("scores", "chosen"),
+    [
+        ([80, 0, 60, 70], "fast"),
+        ([80.00001, 0, 59.99999, 69.99999], "fast"),
+        ([80, 0, 60, 69], "base"),
+        ([0, 80, 60, 70], "base"),
+    ],
+)
+def test_only_a_score_that_is_the_same_needs_no_interval(scores, chosen):
+    found = rescored(compared(base=entry(), fast=entry(2, error=1e-6)), base=[80, 0, 60, 70], fast=scores)
+    assert found.choose().name == found.choose(max_drop=0).name == found.choose(max_drop=1).name == chosen
+
+
+@pytest.mark.parametrize("by", ["speed_cpu_mean_ms", "speed_cpu_samples_per_s"])
+def test_a_mean_is_judged_by_itself_and_not_by_the_median(by):
+    def with_mean(speedup, mean_ms):
+        found = compared(base=entry(), other=entry(speedup))
+        for result, own_ms in zip(found.results.values(), (10, mean_ms), strict=True):
+            result.speed["cpu"] = replace(result.speed["cpu"], mean_ms=own_ms, samples_per_s=1e3 / own_ms)
+        return found.choose(by=by).name
+
+    names = [with_mean(5, 20), with_mean(0.5, 5), with_mean(1.06, 9.4), with_mean(1, 9.4)]
+    assert names == ["base", "other", "other", "base"]
+
+
+def test_choosing_and_showing_cost_in_proportion_to_the_candidates():
+    def calls(count):
+        found = compared(**{f"variant {n}": entry(1 + n, wrong=0, examples=10) for n in range(count)})
+        profile = cProfile.Profile()
+        profile.runcall(lambda: (repr(found.choose(max_drop=0.5)), repr(found), found.fastest()))
+        return pstats.Stats(profile).total_calls
+
+    calls(2)  # for its imports
+    assert calls(100) < 13 * calls(10)
+
+
+def test_a_decision_shows_what_disturbed_any_timing_and_asks_for_no_second_score():
+    found = compared(base=entry(wrong=0), fast=entry(3, wrong=0), slow=entry(0.5, wrong=0))
+    notes = {name: Note(f"Trouble for {name}.", "busy", "disturbed") for name in found.results}
+    for name, result in found.results.items():
+        result.speed["cpu"] = replace(result.speed["cpu"], notes=(notes[name],))
+    asking = Note("Pass a score.", "one_prediction")
+    found.agreement["fast"] = replace(found.agreement["fast"], notes=(asking,))
+    shown = found.choose().to_markdown()
+    assert all(note in shown for note in notes.values())
+    assert asking not in shown + found.to_markdown() and asking in replace(found, scores={}).to_markdown()
+
+
+def test_every_candidate_has_its_name_and_its_own_look_in_a_legend():
+    found = compared(**{f"_{n}": entry(1 + n) for n in range(30)})
+    (radar,) = found.plot("radar", [P50, P99, "compute_macs"]).legends
+    (decision,) = found.choose().plot().legends
+    for legend in (radar, decision):
+        assert [text.get_text().split()[0] for text in legend.get_texts()] == list(found.results)
+        assert len({(line.get_color(), line.get_marker()) for line in legend.get_lines()}) == 30
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda data: data["comparison"]["candidates"][1]["result"].update(name="renamed"),
+        lambda data: data["comparison"]["candidates"][1]["result"].update(name="base"),
+        lambda data: data["comparison"]["candidates"][0].update(score=None),
+        lambda data: data["decision"]["requirements"].update(by="nonsense"),
+    ],
+)
+def test_a_decision_whose_parts_do_not_fit_is_refused_on_loading(tmp_path, edit):
+    path = tmp_path / "edited.json"
+    compared(base=entry(wrong=0), slow=entry(0.5, wrong=0)).choose(max_drop=0.1).save(path)
+    data = json.loads(path.read_text())
+    edit(data)
+    path.write_text(json.dumps(data))
+    with pytest.raises(ValueError, match=path.name):
+        bl.load(path)
 
 
 def test_ties_go_to_the_earlier_and_a_miss_is_named():

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 from scipy.signal import lfilter
+from score_draws import KINDS, choose_ships, coverage, search_ships
 
 from benchmark_lib.base.stats import interval_over_runs, median_half_width, paired_drop
 from benchmark_lib.questions.compare.speedups import settle
@@ -89,3 +90,24 @@ def test_the_interval_of_a_drop_in_accuracy_holds_even_where_few_examples_differ
     outcomes = np.random.default_rng(0).choice(3, (400, count), p=[lost, gained, 1 - lost - gained])
     intervals = [paired_drop(one != 1, one != 0)[1:] for one in outcomes]
     assert np.mean([low <= lost - gained <= high for low, high in intervals]) >= 0.93
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("count", [3, 20, 200])
+def test_the_interval_of_a_drop_holds_for_any_kind_of_score(kind, count):
+    assert coverage(KINDS[kind], count, drop=0.02, runs=150, rng=np.random.default_rng(0)) >= 0.93
+
+
+def test_the_interval_of_a_drop_follows_the_unit_and_narrows_with_examples():
+    baseline, other = np.random.default_rng(0).random((2, 50))
+    assert paired_drop(100 * baseline, 100 * other) == pytest.approx(100 * np.array(paired_drop(baseline, other)))
+    many = np.tile(baseline, 100)
+    assert 0.01 < paired_drop(many, many - 0.01)[2] < 0.011
+    assert paired_drop([0, 0], [0, 0])[2] == math.inf
+
+
+def test_one_of_many_that_lose_too_much_is_seldom_shipped():
+    rng, kind = np.random.default_rng(0), KINDS["percent"]
+    assert sum(choose_ships(kind, 200, 0.101, 0.1, 20, rng) for _ in range(40)) <= 3
+    assert sum(search_ships(kind, 200, 0.101, 0.1, rng) for _ in range(20)) <= 2
+    assert choose_ships(kind, 200, 0.01, 0.1, 20, rng) and search_ships(kind, 200, 0.01, 0.1, rng)

@@ -159,6 +159,12 @@ def test_agreement_covers_every_sample_and_names_the_worst():
     assert "sample 13" in coded(odd)["samples_differ"]
 
 
+def test_the_heading_rounds_a_mean_batch():
+    samples = bl.Samples([torch.ones(rows, 2) for rows in (1, 1, 3)])
+    shown = repr(bl.benchmark(torch.nn.Linear(2, 2), samples, metrics="speed", steps=3, warmup=0, isolate=False))
+    assert "batch of 1.7 " in shown
+
+
 def test_scores_for_each_example_give_a_paired_drop(tmp_path):
     labels = torch.arange(200) % 2
     candidates = {
@@ -175,7 +181,7 @@ def test_scores_for_each_example_give_a_paired_drop(tmp_path):
     assert found.to_dataframe()["score_drop_high"][2] == bad.drop_high and found.pareto("score_drop") == ["right"]
 
 
-@pytest.mark.parametrize("given", ["good", [], None])
+@pytest.mark.parametrize("given", ["good", [], None, {0: 0.5}, {1.0}, math.nan, -math.inf])
 def test_a_score_that_is_no_number_gets_a_reason(given):
     found, warned = with_warnings(bl.compare, {"a": torch.abs}, torch.ones(1), metrics="size", score=lambda _: given)
     assert math.isnan(found.scores["a"].value) and found.scores["a"].status == "failed"

@@ -96,7 +96,23 @@ def test_a_search_ends_in_time_and_says_what_it_did_not_reach(monkeypatch):
     decision = bl.tune(one_layer(lambda model: time.sleep(600)), torch.ones(1, 4))
     hung = decision.comparison.results["bf16"].speed["cpu"]
     assert (decision.name, hung.status, code_of(hung.reason)) == ("original", "timeout", "out_of_time")
+    assert "`max_time`" in decision.summary
     assert code_of(decision.not_tried["compile"]) == "no_time" and decision.apply(nn.Tanh())(torch.zeros(1)) == 0
+
+
+def test_a_score_that_hangs_is_stopped_and_the_decision_says_that_time_ran_out():
+    decision = bl.tune(mlp(), torch.ones(2, 16), score=lambda model: time.sleep(600), max_drop=0.1, max_time=1)
+    assert code_of(decision.comparison.scores["original"].reason) == "out_of_time"
+    assert decision.name == "original" and "`max_time`" in decision.summary and decision.to_markdown()
+
+
+def test_a_score_that_runs_in_place_is_stopped_at_its_next_call():
+    def endless(model):
+        while True:
+            model(torch.ones(2, 16))
+
+    decision = bl.tune(mlp(), torch.ones(2, 16), score=endless, max_time=1, isolate=False)
+    assert code_of(decision.comparison.scores["original"].reason) == "out_of_time"
 
 
 def test_tune_from_the_command_line(tmp_path, capfd, monkeypatch):

@@ -41,6 +41,7 @@ class Search:
     not_tried: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self._judged: dict[str, tuple[Trial | None, set[str]]] = {}  # a trial is judged once, though every step asks
         self.device = self.trials.case.device.name
         metrics = {entry.metric for entry in self.figures}
         self.only_speed_counts = metrics <= {"speed", "speedup", "score"} and self.requirements.by != "score"
@@ -49,9 +50,13 @@ class Search:
 
     def objections_to(self, trial: Trial) -> set[str]:
         "The kinds of those that a longer timing would not lift."
-        pair = self.trials.comparison(trial)
-        found = objections(pair, trial.name, self.requirements, self.device)
-        return {objection.kind for objection in found if objection.kind != "calls"}
+        trial = self.trials.done[trial.name]
+        judged, kinds = self._judged.get(trial.name, (None, set()))
+        if judged is not trial:
+            found = objections(self.trials.comparison(trial), trial.name, self.requirements, self.device)
+            kinds = {objection.kind for objection in found if objection.kind != "calls"}
+            self._judged[trial.name] = (trial, kinds)
+        return kinds
 
     def ranking(self) -> Ranking:
         "The trials on the figure that decides."
