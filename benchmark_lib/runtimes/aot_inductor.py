@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -17,10 +18,12 @@ import torch
 from ..base.errors import UnsupportedDeviceError
 from ..data.text import FilePath
 from ..model.inputs import Inputs
-from ..model.private.exports import compile_package, is_flat_package, load_package
+from ..model.private.exports import compile_package, is_flat_package, load_package, package_leaves
 from .backend import Target, ensure_cpp_compiler
 from .exporting import ExportError, Loader, Writer, first_line
 from .file_backend import Call, FileBackend
+from .flattening import named_tensors
+from .package_inputs import inputs_of_package
 from ..workloads.work import Workload
 
 # %% ../../nbs/runtimes/14_aot_inductor.ipynb #97f3d7c4
@@ -77,8 +80,16 @@ class AotInductor(FileBackend):
     def loader(self, target: Target) -> partial[Any]:
         return partial(PackageLoader, device=str(target.device))
 
-    def bind_foreign(self, loader: Loader, sample: Inputs, target: Target) -> Call:
-        package = cast(PackageLoader, loader).package
-        if is_flat_package(package):
-            return super().bind_foreign(loader, sample, target)
-        return partial(package, *sample.args, **sample.kwargs)
+    def foreign_binder(self, path: Path, target: Target) -> Callable[[Loader, Inputs], Call]:
+        inputs = inputs_of_package(path)
+
+        def bind(loader: Loader, sample: Inputs) -> Call:
+            package = cast(PackageLoader, loader).package
+            if is_flat_package(package):
+                return partial(package, *inputs.arranged(list(named_tensors(sample).values())))
+            leaves, nesting = package_leaves(package, sample.args, sample.kwargs)
+            supply = iter(inputs.arranged([leaf for leaf in leaves if torch.is_tensor(leaf)]))
+            args, kwargs = nesting.unflatten([next(supply) if torch.is_tensor(leaf) else leaf for leaf in leaves])
+            return partial(package, *args, **kwargs)
+
+        return bind

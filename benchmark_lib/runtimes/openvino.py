@@ -7,6 +7,7 @@ __all__ = ['import_openvino', 'OpenVinoLoader', 'onnx_to_openvino', 'write_openv
 
 # %% ../../nbs/runtimes/13_openvino.ipynb #a91b22f8
 import os
+import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from ..data.text import FilePath
 from .backend import Target, ensure_installed
 from .exporting import ExportError, Writer, variable_set
 from .file_backend import FileBackend
-from .onnx_export import write_onnx
+from .onnx_export import run_tiny_model, write_onnx
 from ..workloads.work import Workload
 
 # %% ../../nbs/runtimes/13_openvino.ipynb #10926867
@@ -33,6 +34,18 @@ def import_openvino() -> Any:
     return openvino
 
 
+_LONGEST_CAUSE = 400  # characters; it puts the cause last
+
+
+def _refusal(verb: str, error: RuntimeError) -> Exception:
+    "OpenVINO has one class of error, whose message lists each of its own source files on the way."
+    cause = re.sub(r"(Exception from|Check '.*?' failed at) \S+:\d+:", "", str(error))
+    cause = " ".join(cause.split())[-_LONGEST_CAUSE:]
+    if re.search("bad_alloc|failed to allocate", cause, re.IGNORECASE):
+        return MemoryError(cause)
+    return ExportError(f"OpenVINO cannot {verb} the model: {cause}")
+
+# %% ../../nbs/runtimes/13_openvino.ipynb #372a09c5
 class OpenVinoLoader:
     "A file, compiled by OpenVINO."
 
@@ -42,26 +55,45 @@ class OpenVinoLoader:
         settings: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32"}
         if threads:
             settings |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
-        self.compiled = import_openvino().Core().compile_model(path, "CPU", settings)
-        self.request = self.compiled.create_infer_request()
+        self.openvino = import_openvino()
+        try:
+            self.compiled = self.openvino.Core().compile_model(path, "CPU", settings)
+            self.request = self.compiled.create_infer_request()
+        except RuntimeError as error:
+            raise _refusal("compile", error) from error
+        self.is_bf16 = [port.get_element_type() == self.openvino.Type.bf16 for port in self.compiled.outputs]
         self.input_names: list[str] | None = [port.get_node().get_friendly_name() for port in self.compiled.inputs]
 
     def bind(self, inputs: Mapping[str, Any]) -> Callable[[], Any]:
-        arrays = [inputs[name] for name in self.input_names or ()]
-        return lambda: self.request.infer(arrays, share_inputs=True).to_tuple()
+        arrays = [self._input(inputs[name]) for name in self.input_names or ()]
+        return partial(self._infer_bf16 if any(self.is_bf16) else self._infer, arrays)
+
+    def _input(self, array: Any) -> Any:
+        if array.dtype.name != "bfloat16":
+            return array
+        bits = array if array.flags.c_contiguous else array.copy()
+        return self.openvino.Tensor(bits.view("float16"), self.openvino.Shape(array.shape), self.openvino.Type.bf16)
+
+    def _infer(self, arrays: list[Any]) -> Any:
+        try:
+            return self.request.infer(arrays, share_inputs=True).to_tuple()
+        except RuntimeError as error:
+            raise _refusal("run", error) from error
+
+    def _infer_bf16(self, arrays: list[Any]) -> list[Any]:
+        from ml_dtypes import bfloat16
+
+        outputs = zip(self._infer(arrays), self.is_bf16, strict=True)
+        return [output.view(bfloat16) if is_bf16 else output for output, is_bf16 in outputs]
 
 # %% ../../nbs/runtimes/13_openvino.ipynb #9b990231
-_LONGEST_CAUSE = 400  # characters; it puts the cause last
-
-
 def onnx_to_openvino(source: str, path: str) -> None:
     "Write the .xml file at `path`, and its weights beside it."
     openvino = import_openvino()
     try:
         graph = openvino.Core().read_model(source)
     except RuntimeError as error:
-        cause = " ".join(str(error).split())[-_LONGEST_CAUSE:]
-        raise ExportError(f"OpenVINO cannot read the model: {cause}") from error
+        raise _refusal("read", error) from error
     openvino.save_model(graph, path, compress_to_fp16=False)
 
 
@@ -97,7 +129,7 @@ class OpenVino(FileBackend):
         ensure_installed("openvino", "onnxscript")
 
     def import_runtime(self) -> None:
-        import_openvino().Core().get_versions("CPU")
+        run_tiny_model(partial(OpenVinoLoader, threads=1))
 
     def writer(self, float_layers: Sequence[str] = ()) -> Writer:
         return write_openvino

@@ -61,15 +61,17 @@ def codes(record):
 
 def test_graph_breaks_and_recompilation_are_noted():
     backend = bl.Compile(backend="eager")
-    assert "graph_breaks" in codes(speed(lambda x: (print(end=""), x.sin())[1].cos(), backend=backend))
+    assert "graph_breaks" in codes(speed(lambda x: (print(end=""), x.sin())[1].cos(), backend=backend, isolate=False))
     assert "recompiled" in codes(speed(CountsItsCalls(), backend=backend, warmup=0))
-    assert not {"graph_breaks", "recompiled"} & codes(speed(mlp(), backend=bl.Compile(backend="aot_eager")))
+    assert not {"graph_breaks", "recompiled"} & codes(
+        speed(mlp(), backend=bl.Compile(backend="aot_eager"), isolate=False)
+    )
 
 
 def test_the_check_allows_for_edited_inputs_and_random_outputs():
     backend = bl.Compile(backend="eager")
-    assert speed(lambda x: x.mul_(0.5) + 1, backend=backend).matches_eager is True
-    random = speed(torch.rand_like, backend=backend)
+    assert speed(lambda x: x.mul_(0.5) + 1, backend=backend, isolate=False).matches_eager is True
+    random = speed(torch.rand_like, backend=backend, isolate=False)
     assert random.matches_eager is None and "unchecked" in codes(random)
 
 
@@ -116,12 +118,13 @@ def test_what_onnxruntime_cannot_do():
     pytest.importorskip("onnxruntime")
     for model, options in [
         (lambda x: x if x.sum() > 0 else -x, {"backend": "onnxruntime"}),
+        (lambda x: x.bfloat16(), {"backend": "onnxruntime"}),
         (mlp(), {"backend": "onnxruntime", "precision": "bf16"}),
         (mlp(), {"backend": "onnxruntime", "workload": bl.Training()}),
         (mlp(), {"backend": bl.OnnxRuntime("CUDAExecutionProvider")}),
     ]:
         with pytest.raises(bl.UnsupportedDeviceError, match="ONNX|onnx|CUDAExecutionProvider"):
-            speed(model, **options)
+            speed(model, isolate=False, **options)
 
 
 @pytest.mark.parametrize(("tf32", "options"), [({"conv", "rnn"}, {}), (set(), {"use_tf32": 0})])
@@ -253,7 +256,9 @@ class Scale(nn.Module):
 
 def test_onnx_runtime_names_its_version_and_refuses_an_opset_that_it_cannot_give():
     runtime = pytest.importorskip("onnxruntime")
-    result, warned = quick_benchmark(nn.LayerNorm(16), X, metrics="speed", backend=bl.OnnxRuntime(opset=7))
+    result, warned = quick_benchmark(
+        nn.LayerNorm(16), X, metrics="speed", backend=bl.OnnxRuntime(opset=7), isolate=False
+    )
     assert "opset 7" in warned[0] and result.environment["version.onnxruntime"] == runtime.__version__
 
 

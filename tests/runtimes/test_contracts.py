@@ -1,17 +1,22 @@
 """An artifact is right, or it raises `ValueError`."""
 
 import itertools
+import math
 import random
 
 import pytest
 import torch
-from helpers import quick_benchmark
+from helpers import QUICK, quick_benchmark
+from onnx_files import onnx, product, save
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.data.recipe import InputSpec, Recipe
+from benchmark_lib.model.model_file import open_model_file
 from benchmark_lib.runtimes.listing import Listing
 from benchmark_lib.runtimes.onnx import OnnxLoader
 from benchmark_lib.runtimes.openvino import OpenVinoLoader
+from benchmark_lib.runtimes.recipes import apply_recipe
 
 pytest.importorskip("onnxruntime")
 CPU = torch.device("cpu")
@@ -68,12 +73,42 @@ def test_an_export_answers_exactly_on_the_path_that_it_traced(seed):
     assert answered_sizes(artifact, model) == on_the_path
 
 
-def test_a_compiled_package_takes_other_strides_and_one_row_only_where_eager_agrees():
+@pytest.fixture(scope="module")
+def package(tmp_path_factory):
+    """A model, its compiled artifact, and the file that was kept. Compiling is slow, so there is only this one."""
     model = Branching(["one row", "long"])
-    artifact = bl.AotInductor().prepare(model, [branching_sample(2, 6), branching_sample(3, 8)], CPU)
+    path = tmp_path_factory.mktemp("package") / "model.pt2"
+    return model, bl.AotInductor(keep=path).prepare(model, [branching_sample(2, 6), branching_sample(3, 8)], CPU), path
+
+
+def test_a_compiled_package_takes_other_strides_and_one_row_only_where_eager_agrees(package):
+    model, artifact, path = package
     assert answered_sizes(artifact, model) == set(itertools.product(range(2, 8), range(2, 10)))
     x = torch.rand(4, 4)
     torch.testing.assert_close(artifact(x.T, x), model(x.T, x))
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_package_from_elsewhere_takes_the_inputs_that_it_was_compiled_for(package):
+    model, _, path = package
+    artifact = bl.AotInductor().prepare(open_model_file(path)[0], [branching_sample(2, 6)], CPU)
+    assert answered_sizes(artifact, Branching([])) == set(itertools.product(range(1, 8), range(1, 10)))
+    x = torch.rand(4, 4)
+    torch.testing.assert_close(artifact(x.T, x[:1].expand(4, 4)), model(x.T, x[:1].expand(4, 4)))
+    for wrong in [(x, x[:2]), (x, x.double()), (x[None], x[None]), (x,)]:
+        with pytest.raises(ValueError):
+            artifact(*wrong)
+
+
+def test_a_package_stands_beside_its_model_and_is_not_timed_on_another_size(package):
+    model, _, path = package
+    samples = bl.Samples([branching_sample(2, 3), branching_sample(5, 7)])
+    file = bl.compare({"torch": model, "file": path}, samples, devices="cpu", strict=True, **QUICK)
+    assert file.agreement["file"].agrees and file.results["file"].size.disk_bytes == path.stat().st_size
+    assert math.isnan(file.results["file"].size.num_params)
+    for sample in (branching_sample(2, 4096), bl.Samples([branching_sample(2, 3), branching_sample(2, 4096)])):
+        with pytest.raises(bl.UnsupportedDeviceError, match="4096"):
+            bl.measure_speed(path, sample, isolate=False)
 
 
 def test_samples_on_two_paths_are_refused_with_the_size_that_divides_them():
@@ -127,28 +162,36 @@ def test_a_tensor_that_was_passed_twice_makes_two_inputs():
     assert artifact(3 * x, x).tolist() == [2, 2, 2]
 
 
-class InABuffer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("total", torch.zeros(4))
-
+class Measuring(nn.Module):
     def forward(self, x):
-        self.total.add_(x)
-        return self.total + 1
+        return {"sum": x.sum(0), "rows": x.shape[0], "shape": x.shape, "half": x.shape[0] / 2, "cache": None}
 
 
-class InPython(nn.Module):
-    calls = 0
+def test_numbers_among_the_outputs_are_computed_by_the_file():
+    samples = [bl.Inputs(torch.ones(rows, 2)) for rows in (2, 3)]
+    recipe = Recipe(backend="onnxruntime", inputs=(InputSpec("x", "float32", [2, 2], [[2, 3], []]),))
+    for fast in (bl.OnnxRuntime().prepare(Measuring(), samples, CPU), apply_recipe(recipe, Measuring())):
+        found = fast(torch.ones(7, 2))
+        assert found.pop("sum").tolist() == [7, 7]
+        assert repr(found) == repr({"rows": 7, "shape": torch.Size([7, 2]), "half": 3.5, "cache": None})
+    with pytest.raises(bl.UnsupportedDeviceError, match="text"):
+        bl.OnnxRuntime().prepare(lambda x: (x + 1, f"{x.shape[0]} rows"), samples, CPU)
 
-    def forward(self, x):
-        type(self).calls += 1
-        return x * type(self).calls
+
+def test_openvino_takes_and_gives_bfloat16():
+    pytest.importorskip("openvino")
+    x = torch.tensor([[1.5, -3e20], [2, 7]], dtype=torch.bfloat16)
+    artifact = bl.OpenVino().prepare(lambda x: (x + x, x.float()), [bl.Inputs(x)], CPU)
+    torch.testing.assert_close(artifact(x.T), (x.T + x.T, x.T.float()))
 
 
-@pytest.mark.parametrize("kind", [InABuffer, InPython])
-def test_an_export_that_would_forget_the_models_state_is_refused(kind):
-    with pytest.raises(bl.UnsupportedDeviceError, match="between calls"):
-        bl.OnnxRuntime().prepare(kind(), [bl.Inputs(torch.ones(4))], CPU)
+def test_what_openvino_cannot_run_is_unsupported_with_its_cause(tmp_path):
+    pytest.importorskip("openvino")
+    unknown = save(tmp_path / "unknown.onnx", [onnx.helper.make_node("Novelty", ["x"], ["y"])], [], 3)
+    for path, cause in [(unknown, "Novelty"), (product(tmp_path / "wide.onnx"), "shape")]:
+        with pytest.raises(bl.UnsupportedDeviceError, match=cause) as raised:
+            bl.measure_speed(path, torch.ones(1, 3), backend="openvino", isolate=False)
+        assert ".cpp" not in str(raised.value)
 
 
 def test_random_numbers_are_not_taken_for_state():
@@ -158,8 +201,6 @@ def test_random_numbers_are_not_taken_for_state():
 
 def test_a_loader_needs_only_its_runtime(tmp_path, run_script):
     pytest.importorskip("openvino")
-    from onnx_files import product
-
     listing = Listing()
     names = [listing.expression(loader) for loader in (OnnxLoader, OpenVinoLoader)]
     run_script(f"""

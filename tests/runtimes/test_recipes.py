@@ -129,6 +129,16 @@ def test_a_count_of_threads_holds_during_a_call_and_leaves_a_module_its_methods(
     assert torch.get_num_threads() == usual
 
 
+class Listener(nn.Linear):
+    def generate(self, clips):
+        return super().forward(torch.cat(clips["all"]))
+
+
+def test_half_precision_casts_what_generate_is_given_and_can_be_pickled():
+    tuned = pickle.loads(pickle.dumps(apply_recipe(Recipe(conversions=("bf16",)), Listener(2, 2))))
+    assert tuned.generate({"all": [torch.ones(1, 2)]}).dtype == tuned(torch.ones(2)).dtype == torch.bfloat16
+
+
 def test_a_model_with_pruning_masks_can_be_copied():
     model = nn.Sequential(nn.Linear(8, 8))
     prune.l1_unstructured(model[0], "weight", amount=0.5)

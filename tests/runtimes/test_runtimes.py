@@ -12,6 +12,8 @@ from torch import nn
 
 import benchmark_lib as bl
 from benchmark_lib.extend import Backend
+from benchmark_lib.model.model_file import open_model_file
+from benchmark_lib.runtimes.catalog import BACKENDS
 from benchmark_lib.runtimes.onnx import OnnxLoader, bind_on_device, import_onnxruntime
 
 pytest.importorskip("onnxruntime")
@@ -57,11 +59,10 @@ class Recurrence(nn.Linear):
         return state
 
 
-@pytest.mark.parametrize("name", ["onnxruntime", "aot_inductor"])
-def test_an_export_that_fixes_a_varying_size_is_refused(name):
+def test_an_export_that_fixes_a_varying_size_is_refused():
     samples = bl.Samples([torch.ones(2, 4), torch.ones(3, 4)])
     with pytest.raises(bl.UnsupportedDeviceError, match="input_0"):
-        bl.measure_speed(Recurrence(4, 4), samples, backend=name, isolate=False)
+        bl.measure_speed(Recurrence(4, 4), samples, backend="onnxruntime", isolate=False)
 
 
 def test_a_file_that_fails_on_a_later_sample_names_that_one(tmp_path):
@@ -82,7 +83,7 @@ def test_a_session_has_the_runtimes_own_settings_and_the_threads_that_were_asked
 
     monkeypatch.setattr(runtime, "InferenceSession", Remembered)
     speed = bl.measure_speed(product(tmp_path / "net.onnx"), X, threads=threads, max_time=0.5, isolate=False)
-    options = sessions[0].get_session_options()
+    options = sessions[-1].get_session_options()
     assert options.intra_op_num_threads == (threads or 0)
     assert math.isnan(speed.yardstick_ms)  # no torch op ran between its calls
     with pytest.raises(RuntimeError):  # there is no such entry
@@ -130,3 +131,17 @@ def test_a_users_backend_shows_the_weights_that_it_made_or_none():
     assert halved.size.weight_bytes == halved.memory["cpu"].weights_mib * 2**20 == 2 * 4420
     hidden = bl.benchmark(mlp(64), X, backend=Hidden(), metrics="size", isolate=False).size
     assert math.isnan(hidden.weight_bytes) and "does not show" in hidden.reason
+
+
+@pytest.mark.parametrize("name", ["onnxruntime", "openvino"])
+def test_a_file_takes_arrays_by_position_and_by_name(name, tmp_path):
+    pytest.importorskip(name)
+    file, _ = open_model_file(product(tmp_path / "net.onnx"))
+    artifact = BACKENDS[name]().prepare(file, [bl.Inputs(X.numpy())], CPU)
+    assert artifact(x=2 * X.numpy()).unique().item() == 128
+
+
+def test_the_first_file_in_a_process_is_not_charged_for_starting_its_runtime(tmp_path):
+    candidates = {name: product(tmp_path / f"{name}.onnx") for name in ("first", "second")}
+    found = bl.compare(candidates, X, metrics=("speed", "memory"), devices="cpu", threads=1, **QUICK)
+    assert found.results["first"].memory["cpu"].process_peak_growth_mib < 3

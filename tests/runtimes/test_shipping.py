@@ -16,7 +16,7 @@ from benchmark_lib.runtimes import backend as base
 
 pytest.importorskip("onnxruntime"), pytest.importorskip("openvino")
 X = torch.ones(2, 16)
-BACKENDS = {"model.onnx": bl.OnnxRuntime, "model.pt2": bl.AotInductor, "model.xml": bl.OpenVino}
+BACKENDS = {"model.onnx": bl.OnnxRuntime, "model.xml": bl.OpenVino}
 
 
 class Masked(nn.Module):
@@ -36,7 +36,7 @@ def varying():
 @pytest.mark.parametrize("name", BACKENDS)
 def test_one_export_takes_every_shape_and_the_file_is_kept(name, tmp_path):
     model, path = Masked(), tmp_path / name
-    result, warned = quick_benchmark(model, varying(), backend=BACKENDS[name](keep=path), steps=4)
+    result, warned = quick_benchmark(model, varying(), backend=BACKENDS[name](keep=path), steps=4, isolate=False)
     memory = result.memory["cpu"]
     assert (warned, result.speed["cpu"].matches_eager, len(result.by_shape())) == ([], True, 4)
     assert (
@@ -45,12 +45,12 @@ def test_one_export_takes_every_shape_and_the_file_is_kept(name, tmp_path):
         and memory.process_peak_growth_mib >= 0
     )
     assert sorted(os.listdir(tmp_path)) == ["model.bin"] * (name == "model.xml") + [name]
-    if name != "model.xml":
+    if name == "model.onnx":
         found = bl.compare({"torch": model, "file": path}, varying(), devices="cpu", strict=True, **QUICK)
         file = found.results["file"]
         assert found.agreement["file"].agrees and file.size.disk_bytes == path.stat().st_size
         assert math.isnan(file.compute.macs) and file.compute.reason and file.speed["cpu"].p50_ms > 0
-        assert file.size.num_params == pytest.approx(340 if name == "model.onnx" else math.nan, nan_ok=True)
+        assert file.size.num_params == 340
 
 
 def test_int8_and_a_score_that_uses_attributes_and_another_batch_size(tmp_path):
@@ -62,17 +62,17 @@ def test_int8_and_a_score_that_uses_attributes_and_another_batch_size(tmp_path):
 
     int8 = bl.Candidate(model, backend=bl.OnnxRuntime(quantize="int8", keep=tmp_path / "int8.onnx"))
     candidates = {"float": model, "onnx": bl.Candidate(model, backend="onnxruntime"), "int8": int8}
-    found = bl.compare(candidates, inputs[:2], metrics="speed", devices="cpu", score=score, **QUICK)
+    found = bl.compare(candidates, inputs[:2], metrics="speed", devices="cpu", score=score, isolate=False, **QUICK)
     plain, onnx, rounded = (torch.tensor(own.per_example) for own in found.scores.values())
     assert (onnx - plain).abs().max() < 1e-5 < (rounded - plain).abs().max() < 0.05
-    assert bl.measure_size(tmp_path / "int8.onnx").bytes_by_dtype["int8"] >= 256 * 256
+    assert bl.measure_size(tmp_path / "int8.onnx", isolate=False).bytes_by_dtype["int8"] >= 256 * 256
     with pytest.raises(bl.BenchmarkError, match="invalid dimensions"):  # it is the file that was timed, not the score's
-        bl.measure_speed(tmp_path / "int8.onnx", inputs, **QUICK)
+        bl.measure_speed(tmp_path / "int8.onnx", inputs, isolate=False, **QUICK)
 
 
 def test_files_from_elsewhere_in_python_and_on_the_command_line(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    torch.onnx.export(mlp().eval(), (X,), "net.onnx", input_names=["features"], external_data=True, verbose=False)
+    torch.onnx.export(mlp().eval(), (X,), "net.onnx", input_names=["features.1"], external_data=True, verbose=False)
     torch.export.save(torch.export.export(mlp(), (X,)), "net.pt2")
     candidates = {
         "torch": mlp(),
@@ -80,15 +80,18 @@ def test_files_from_elsewhere_in_python_and_on_the_command_line(tmp_path, monkey
         "exported": "net.pt2",
         "ov": bl.Candidate("net.onnx", backend="openvino"),
     }
-    found = bl.compare(candidates, X, metrics=("size", "compute", "speed"), devices="cpu", **QUICK)
+    found = bl.compare(candidates, X, metrics=("size", "compute", "speed"), devices="cpu", isolate=False, **QUICK)
     frame = found.to_dataframe()
     assert frame["agrees"].all() and set(frame["size_num_params"]) == {340} and frame["compute_macs"][2] == 640
     sizes = [os.path.getsize("net.onnx") + os.path.getsize("net.onnx.data"), os.path.getsize("net.pt2")]
     assert frame["size_disk_bytes"][1:3].tolist() == sizes
     capfd.readouterr()
-    assert main("run net.onnx -i 2x16 --steps 3 -d cpu --json".split()) == 0
+    assert main("run net.onnx -i features.1=2x16 --steps 3 -d cpu --json".split()) == 0
     assert json.loads(capfd.readouterr().out)["result"]["setup"]["backend"] == "onnxruntime"
-    assert "takes the inputs ['features']" in quick_benchmark("net.onnx", (X, X + 1), metrics="speed")[1][0]
+    assert (
+        "takes the inputs ['features.1']"
+        in quick_benchmark("net.onnx", (X, X + 1), metrics="speed", isolate=False)[1][0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,12 +108,12 @@ def test_a_bad_file_names_the_cause(name, options, error, says, tmp_path):
     for junk in ("junk.pt2", "junk.onnx"):
         (tmp_path / junk).write_text("junk")
     with pytest.raises(error, match=says):
-        bl.benchmark(tmp_path / name, X, devices="cpu", **options)
+        bl.benchmark(tmp_path / name, X, devices="cpu", isolate=False, **options)
 
 
 def test_samples_that_differ_in_more_than_size_cannot_be_exported():
     data = bl.Samples([(X, 1), (X, 2)])
-    speed = quick_benchmark(torch.add, data, backend="onnxruntime", metrics="speed")[0].speed["cpu"]
+    speed = quick_benchmark(torch.add, data, backend="onnxruntime", metrics="speed", isolate=False)[0].speed["cpu"]
     assert speed.status == "unsupported" and "Sample 1" in speed.reason
 
 

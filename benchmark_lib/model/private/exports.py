@@ -4,9 +4,11 @@
 
 # %% auto #0
 __all__ = ['traced_sizes', 'trace_every_size', 'forget_recurrent_kernels', 'flatten_outputs', 'compile_package', 'load_package',
-           'is_flat_package']
+           'is_flat_package', 'package_leaves', 'CompiledInput', 'compiled_inputs']
 
 # %% ../../../nbs/model/private/05_exports.ipynb #e6f6fd58
+import re
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -50,7 +52,7 @@ def forget_recurrent_kernels() -> None:
 # %% ../../../nbs/model/private/05_exports.ipynb #98a31f28
 def flatten_outputs(outputs: object) -> tuple[list[Any], Any]:
     "The leaves of `outputs`, and an object whose `unflatten` nests such a list in the same way."
-    return _pytree.tree_flatten(outputs)
+    return _pytree.tree_flatten(outputs, is_leaf=lambda part: isinstance(part, torch.Size))
 
 # %% ../../../nbs/model/private/05_exports.ipynb #a6caa60d
 def compile_package(program: Any, path: str) -> None:
@@ -72,3 +74,57 @@ def is_flat_package(package: Any) -> bool:
     nesting = _pytree.treespec_loads(package.loader.get_call_spec()[0])
     args, kwargs = nesting.unflatten([0] * nesting.num_leaves)
     return not kwargs and all(arg == 0 for arg in args)
+
+
+def package_leaves(package: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
+    "The leaves of those arguments in the order in which the package reads them, and their nesting."
+    nesting = _pytree.treespec_loads(package.loader.get_call_spec()[0])
+    _, own_keywords = nesting.unflatten([0] * nesting.num_leaves)
+    ordered = {name: kwargs[name] for name in own_keywords if name in kwargs}
+    return _pytree.tree_flatten((args, ordered | kwargs))
+
+# %% ../../../nbs/model/private/05_exports.ipynb #f264a5bb
+@dataclass(frozen=True)
+class CompiledInput:
+    "What compiled code assumes of one tensor. What is not a number is an expression, or empty if that is unknown."
+
+    dtype: str
+    sizes: list[int | str]
+    strides: list[int | str]
+    least: dict[int, int]  # by dimension
+    most: dict[int, int]
+
+
+def _by_dimension(pattern: str, text: str) -> dict[int, int]:
+    return {int(found["dim"]): int(found["value"]) for found in re.finditer(pattern, text)}
+
+
+def _expressions(text: str) -> list[int | str]:
+    parts = [re.sub(r"(?<=\d)L+\b", "", part).strip() for part in re.split(r",(?![^(]*\))", text)]
+    return [int(part) if part.isdigit() else part for part in parts if part]
+
+
+def _compiled_input(name: str, checks: str, source: str) -> CompiledInput:
+    fixed = _by_dimension(rf"\((?P<value>\d+) != {name}_size\[(?P<dim>\d+)\]", checks)
+    steps = _by_dimension(rf"\((?P<value>\d+) != {name}_stride\[(?P<dim>\d+)\]", checks)
+    least = _by_dimension(rf"{name}_size\[(?P<dim>\d+)\] < (?P<value>\d+)", checks)
+    most = _by_dimension(rf"{name}_size\[(?P<dim>\d+)\] > (?P<value>\d+)", checks)
+    (dtype,) = re.findall(rf"{name}_expected_dtype = aoti_torch_dtype_(\w+)", checks)
+    if asserted := re.search(rf"assert_size_stride\({name}, {{(.*?)}}, {{(.*?)}}", source):
+        return CompiledInput(dtype, _expressions(asserted[1]), _expressions(asserted[2]), least, most)
+
+    dims = range(max([-1, *fixed, *steps, *least, *most]) + 1)
+    read = {int(dim): symbol for symbol, dim in re.findall(rf"int64_t (\w+) = {name}_size\[(\d+)\];", source)}
+    if re.search(r"assert_size_stride\(arg", source):  # of other inputs, so this one is never used
+        read = {dim: f"{name}_{dim}" for dim in dims} | read
+    sizes = [fixed.get(dim, read.get(dim, "")) for dim in dims]
+    return CompiledInput(dtype, sizes, [steps.get(dim, "") for dim in dims], least, most)
+
+
+def compiled_inputs(source: str) -> list[CompiledInput] | None:
+    "The inputs of the model in that source, in order. None if it does not have checks for them all."
+    count = re.search(r"steal_from_raw_handles_to_raii_handles\(input_handles, (\d+)\)", source)
+    checks = re.findall(r"(?s)ConstantHandle (\w+) = ConstantHandle\(input_handles\[\d+\]\);(.*?)\n}", source)
+    if not count or int(count[1]) != len(checks):
+        return None
+    return [_compiled_input(name, own, source) for name, own in checks]
