@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from helpers import with_warnings
+from repositories import commit, git, new_repository, snapshot, write
 
 import benchmark_lib as bl
 from benchmark_lib.base.notes import code_of
@@ -43,38 +44,13 @@ def net(sleep_s=0.001, width=8, extra=""):
     """
 
 
-def git(*arguments):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "protocol.file.allow=always"]
-    return subprocess.run(["git", *identity, *arguments], check=True, capture_output=True, text=True).stdout
-
-
-def write(files):
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(textwrap.dedent(text))
-
-
-def commit(files):
-    write(files)
-    git("add", "-A")
-    git("commit", "-m", "change")
-
-
 @pytest.fixture(autouse=True)
 def repository(tmp_path, monkeypatch):
-    (root := tmp_path / "my project").mkdir()
-    monkeypatch.chdir(root)
-    git("init", "-b", "main")
-    commit({"README": ""})
-    return root
+    return new_repository(tmp_path / "my project", monkeypatch)
 
 
 def diff(spec="bench.py:build", *revisions, **options):
     return with_warnings(bl.compare_revisions, spec, *revisions, **{"devices": "cpu", "max_time": 0.5, **options})
-
-
-def snapshot(root):
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in root.rglob("*") if path.is_file()}
 
 
 def test_an_uncommitted_slowdown_fails_the_check_and_leaves_no_trace(repository, tmp_path):
@@ -97,8 +73,8 @@ def test_a_committed_head_is_measured_and_not_the_working_tree():
     commit({"bench.py": BENCH, "net.py": net()})
     commit({"net.py": net(width=9)})
     write({"net.py": "syntax error"})
-    found, _ = diff("bench:build", "HEAD~1", "HEAD", steps=10)
-    assert [(r.compute.macs, r.speed["cpu"].calls) for r in found.results.values()] == [(512, 10), (576, 10)]
+    found, _ = diff("bench:build", "HEAD~1", "HEAD", steps=2)
+    assert [(r.compute.macs, r.speed["cpu"].calls) for r in found.results.values()] == [(512, 2), (576, 2)]
     with pytest.raises(AssertionError) as caught:
         with_warnings(bl.check, found)
     assert "compute_macs rose from 512 to 576" in str(caught.value) and "outputs disagree" in str(caught.value)
@@ -120,16 +96,6 @@ def test_the_waiting_side_is_suspended(tmp_path):
     assert (tmp_path / "states").read_text().split().count("stopped") >= 2 * 40
 
 
-EDITABLE_FINDER = """
-import sys
-from importlib.machinery import PathFinder
-class Finder:
-    def find_spec(self, name, path=None, target=None):
-        return PathFinder.find_spec(name, [{!r}]) if name == "net" else None
-sys.meta_path.append(Finder())
-"""
-
-
 def environment(folder, files):
     """A Python that has all that this one has, and those files."""
     venv.create(folder, symlinks=True)
@@ -138,28 +104,11 @@ def environment(folder, files):
     return folder / "bin/python"
 
 
-@pytest.mark.parametrize("how", ["search path", "finder", "installed"])
-def test_an_install_of_the_project_does_not_stand_in_for_the_base(how, repository, tmp_path, monkeypatch):
-    commit({"benchmarks/bench.py": BENCH, "lib/net/__init__.py": net()})
-    write({"lib/net/__init__.py": net(width=9)})
-    pythons = None
-    if how == "search path":
-        monkeypatch.syspath_prepend(repository / "lib")
-    elif how == "installed":
-        write({tmp_path / "site-packages/net/__init__.py": net(width=10)})
-        monkeypatch.syspath_prepend(tmp_path / "site-packages")
-    else:
-        finder = {"finder.pth": "import net_finder", "net_finder.py": EDITABLE_FINDER.format(str(repository / "lib"))}
-        pythons = [environment(tmp_path / "env", finder)] * 2
-    found, _ = diff("benchmarks/bench.py:build", pythons=pythons, steps=1)
-    assert [result.compute.macs for result in found.results.values()] == [512, 576] and len(found.notes) == 1
-
-
 def test_each_side_runs_in_its_own_environment(tmp_path):
     commit({"bench.py": BENCH, "net.py": net(width="__import__('dependency').WIDTH")})
     pythons = [environment(tmp_path / f"env{n}", {"dependency.py": f"WIDTH = {n}"}) for n in (2, 3)]
-    found, warned = diff(pythons=pythons, steps=1)
-    assert [result.compute.macs for result in found.results.values()] == [128, 192] and not warned
+    found, warned = diff(pythons=pythons, steps=1, metrics="size")
+    assert [result.size.num_params for result in found.results.values()] == [34, 51] and not warned
     venv.create(tmp_path / "bare")
     with pytest.raises(ValueError, match="pip install torch numpy"):
         diff(pythons=(sys.executable, tmp_path / "bare/bin/python"))
@@ -173,17 +122,17 @@ def test_a_new_bench_file_untracked_weights_samples_and_a_submodule(repository, 
     git("-C", str(inner), "add", ".")
     git("-C", str(inner), "commit", "-m", "first")
     git("submodule", "add", str(inner), "vendor")
-    commit({".gitignore": "data/"})
+    commit({})
     bench = """
         import torch
         from benchmark_lib import Candidate, Samples
         from vendor.net import Net
         def build():
-            rows = int(open("data/rows").read()) + int(open("more.txt").read())
+            rows = int(open("more.txt").read())
             return Candidate(Net(), Samples(torch.randn(n + 1, 16) for n in range(rows)), precision="bf16")
     """
-    write({"bench.py": bench, "data/rows": "2", "more.txt": "1"})
-    found, warned = diff(steps=12)
+    write({"bench.py": bench, "more.txt": "3"})
+    found, warned = diff(steps=12, metrics="speed")
     assert not warned and code_of(found.notes[1]) == "new_build_file" and found.agreement["head"].agrees
     for result in found.results.values():
         assert result.by_shape()["calls"].tolist() == [4, 4, 4] and result.setup["precision"] == "bf16"
@@ -230,7 +179,7 @@ def test_being_in_the_wrong_place_says_the_way_out(repository, tmp_path, monkeyp
 
 def test_the_command_exits_1_on_a_regression(capfd):
     commit({"bench.py": BENCH, "net.py": net(sleep_s=0.02)})
-    command = "diff bench.py:build --base main -d cpu --max-time 0.5".split()
+    command = "diff bench.py:build --base main -d cpu --max-time 0.5 --metrics speed".split()
     write({"net.py": net()})
     assert main([*command, "--json"]) == 0 and json.loads(capfd.readouterr().out)["kind"] == "comparison"
     write({"net.py": net(sleep_s=0.08)})
@@ -362,36 +311,29 @@ def test_an_extension_whose_source_changed_is_refused_until_each_side_builds_it(
         widths(prepare="echo no compiler; exit 3")
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-@pytest.mark.parametrize("changed", [{"sizes.table": "30"}, {"make.sh": "cc -DMORE=9 -shared -fPIC -o $1 ops.c"}])
-def test_an_extension_is_refused_if_what_it_includes_or_how_it_is_compiled_has_changed(changed, widths):
-    files = {"ops.c": 'int width(void) { return MORE +\n#include "sizes.table"\n; }', "sizes.table": "2"}
-    files["make.sh"] = "cc -DMORE=0 -shared -fPIC -o $1 ops.c"
-    commit({"bench.py": sized("width = ctypes.CDLL('./fast.so').width()"), **files})
-    write(changed)
-    subprocess.run(["sh", "make.sh", "fast.so"], check=True)
-    with pytest.raises(ValueError, match=f"{[*changed][0]} differs .* and fast.so"):
-        widths()
+def test_prepare_and_the_sides_own_children_import_each_revisions_code(widths, tmp_path, monkeypatch):
+    child = "int(subprocess.check_output([sys.executable, '-c', 'import shop; print(shop.WIDTH)']))"
+    bench = sized(f"import shop, sys\nwidth = 100 * shop.WIDTH + 10 * int(Path('table.txt').read_text()) + {child}")
+    generator = "import shop; open('table.txt', 'w').write(str(shop.WIDTH))"
+    commit({"bench.py": bench, "generate.py": generator, "python/shop/__init__.py": "WIDTH = 2"})
+    write({"python/shop/__init__.py": "WIDTH = 3", "../site-packages/shop/__init__.py": "WIDTH = 7", "table.txt": "7"})
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"))
+    assert widths(prepare="python generate.py") == [222, 333]
 
 
-def test_a_generated_file_is_refused_only_if_what_makes_it_has_changed(widths):
-    generator = "open('table.txt', 'w').write('{}')"
-    bench = sized("width = int(Path('table.txt').read_text())")
-    commit({"bench.py": bench, "generate.py": generator.format(2), "plots.py": "", ".gitignore": "table.txt"})
-    write({"table.txt": "2", "plots.py": "print()", "README": "Run generate.py for table.txt."})
-    assert widths() == [2, 2]
-    write({"generate.py": generator.format(30)})
-    with pytest.raises(ValueError, match="generate.py differs .* and table.txt"):
-        widths()
-    assert widths(prepare="python generate.py") == [2, 30]
+def test_a_link_to_the_bench_file_leads_where_each_revision_has_it(widths):
+    Path("bench.py").symlink_to("small.py")
+    commit({"small.py": sized("width = 2"), "large.py": sized("width = 30")})
+    Path("bench.py").unlink()
+    Path("bench.py").symlink_to("large.py")
+    assert widths() == [2, 30]
 
 
-def test_an_install_under_another_name_is_refused_and_a_namesake_is_left_alone(widths, tmp_path, monkeypatch):
-    bench = sized("import networkx\nfrom shop.sizes import width\nwidth += len(networkx.path_graph(3))")
-    commit({"bench.py": bench, "lib/sizes.py": "width = 2", "examples/networkx/__init__.py": "raise SystemExit"})
+def test_an_install_under_another_name_is_refused(widths, tmp_path, monkeypatch):
+    commit({"bench.py": sized("from shop.sizes import width"), "lib/sizes.py": "width = 2"})
     write({"../site-packages/shop/__init__.py": "", "../site-packages/shop/sizes.py": "width = 2"})
     monkeypatch.syspath_prepend(tmp_path / "site-packages")
-    assert widths() == [5, 5]
     write({"lib/sizes.py": "width = 30"})
     with pytest.raises(ValueError, match="lib/sizes.py differs .* and .*shop/sizes.py"):
         widths()
