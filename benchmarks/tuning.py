@@ -1,6 +1,6 @@
 """`tune` on three pretrained models, beside an exhaustive search. Name models to run only those.
 
-With --quick, `torch.compile` is the only blend that is tried beside it. It downloads the models.
+With --quick, `torch.compile` is the only variant that is tried beside it. It downloads the models.
 The examples are made here, and each float model labels its own.
 """
 
