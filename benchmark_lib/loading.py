@@ -14,9 +14,9 @@ from typing import Any
 
 from . import questions
 from .data.format import FORMAT, check_header
-from .data.text import FilePath, damage_explained, parse, read_bytes
+from .data.text import FilePath, damage_explained, parse, reading, rest_of
 from .questions.sweep.result import Sweep
-from .questions.sweep.store import header_of, stored_results
+from .questions.sweep.store import first_line_of, header_of, read_points
 from .views.exportable import Exportable, class_of
 
 # %% ../nbs/03_loading.ipynb #051c45ee
@@ -28,25 +28,27 @@ def _import_results() -> None:
             import_module(name)
 
 
+def _decoded(content: bytes, source: str) -> Exportable:
+    data = parse(content, source)
+    check_header(data, FORMAT, source)
+    _import_results()
+    with damage_explained(source):
+        if kind := class_of(data["kind"]):
+            found: Exportable = kind._from_body(data)
+            return found
+    raise ValueError(f"{source} holds a {data['kind']!r}, which this release does not know. Upgrade benchmark_lib.")
+
+
 def load(path: FilePath) -> Any:
     "Whatever was saved at `path`, or a store's `Sweep`."
-    content = read_bytes(path)
     source = os.fspath(path)
     found: Exportable
-    if header_of(content):
-        found = Sweep(results=stored_results(content, source))
-    else:
-        data = parse(content, source)
-        check_header(data, FORMAT, source)
-        _import_results()
-        with damage_explained(source):
-            kind = class_of(data["kind"])
-            if kind:
-                found = kind._from_body(data)
-        if not kind:
-            raise ValueError(
-                f"{source} holds a {data['kind']!r}, which this release does not know. Upgrade benchmark_lib."
-            )
+    with reading(path) as file:
+        first_line = first_line_of(file)
+        if header_of(first_line, source):
+            found = Sweep(results=[point.result for point in read_points(first_line, file, source).values()])
+        else:
+            found = _decoded(first_line + rest_of(file), source)
     if found._is_empty():
         raise ValueError(f"{source} holds no result.")
     return found

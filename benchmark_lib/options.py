@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .base.carbon import grid_of
-from .base.checks import check_choice, check_count, check_positive, one_or_many
+from .base.checks import check_choice, check_count, check_finite, check_positive, one_or_many
 from .devices.device import CPU, Device, default_devices
 from .runtimes.backend import Backend, Eager
 from .runtimes.catalog import parse_backend
@@ -35,7 +35,7 @@ def _check_fields(part: Any) -> None:
         if name in _LEAST:
             object.__setattr__(part, name, check_count(name, value, _LEAST[name]))
         elif name == "max_time":
-            object.__setattr__(part, name, check_positive(name, value))
+            object.__setattr__(part, name, check_finite(name, value))
         elif name == "timeout" or (name in _OF_COMPARE and value != 0):
             check_positive(name, value)
         elif spec.type in (bool, bool | None) and value not in (True, False):

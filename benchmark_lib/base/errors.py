@@ -11,6 +11,9 @@ import inspect
 import warnings
 from typing import Literal
 
+from .notes import Note
+from .report import printable_lines
+
 # %% ../../nbs/base/00_errors.ipynb #46b07673
 Status = Literal["ok", "unsupported", "unavailable", "failed", "out_of_memory", "crashed", "timeout", "skipped"]
 
@@ -19,7 +22,7 @@ class BenchmarkError(RuntimeError):
     "A measurement could not be made. `status` says which kind of failure it was."
 
     def __init__(self, message: str, status: Status = "failed") -> None:
-        super().__init__(message)
+        super().__init__(printable_lines(str(message)))  # it may quote a model's own error
         self.status: Status = status
         self.reason = message  # `str(error)` would lose the code of a `Note`
 
@@ -50,4 +53,7 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "benchmark_lib":
         frame = frame.f_back
         level += 1
-    warnings.warn(message, BenchmarkWarning, stacklevel=level)
+    text = printable_lines(message)
+    if isinstance(message, Note):
+        text = Note(text, message.code, message.severity, message.figure)
+    warnings.warn(text, BenchmarkWarning, stacklevel=level)

@@ -15,6 +15,8 @@ from typing import Any
 
 from ..base.errors import BenchmarkError, BenchmarkWarning
 from ..base.notes import code_of
+from ..base.progress import print_safely
+from ..base.report import printable_lines
 from .parser import make_parser
 from .reading import INTERRUPTED, NOT_MEASURED, USAGE_ERROR, Arguments, Reply, check_file, show
 from ..sensors.host_memory import flush_c_streams
@@ -61,18 +63,36 @@ def _without_repeated_reasons() -> Iterator[None]:
         yield
 
 
+def _complain(text: str) -> None:
+    print_safely(f"benchmark-lib: {printable_lines(text)}\n", sys.stderr)
+
+# %% ../../nbs/cli/05_commands.ipynb #c568e9ce
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    with suppress(BrokenPipeError):  # as after `| head`
+        print(text.rstrip().encode(encoding, "replace").decode(encoding), flush=True)
+
+
+def _deliver(reply: Reply) -> int:
+    code = reply.code
+    for path, write in [*reply.files, ("the answer", lambda _: _print(reply.text))]:
+        try:
+            write(path)
+        except (OSError, ValueError) as error:
+            _complain(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}")
+            code = USAGE_ERROR
+    return code
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     "Run one command, and give its exit code."
     arguments = vars(make_parser().parse_args(argv))
     try:
         with _stdout_to_stderr(), _without_repeated_reasons():
-            text, code = _command(arguments.pop("command"))(arguments)
+            reply = _command(arguments.pop("command"))(arguments)
+        return _deliver(reply)
     except (ValueError, TypeError, OSError, BenchmarkError) as error:
-        print(f"benchmark-lib: {error}", file=sys.stderr)
+        _complain(str(error))
         return NOT_MEASURED if isinstance(error, BenchmarkError) else USAGE_ERROR
     except KeyboardInterrupt:
         return INTERRUPTED
-    encoding = sys.stdout.encoding or "utf-8"
-    with suppress(BrokenPipeError):  # as after `| head`
-        print(text.rstrip().encode(encoding, "replace").decode(encoding), flush=True)
-    return code

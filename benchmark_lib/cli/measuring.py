@@ -9,12 +9,13 @@ __all__ = ['COMMANDS']
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from ..base.checks import check_count
 from ..base.notes import code_of
 from ..base.report import Remark, Report, Table
 from .hubs import is_on_a_hub, load_from_hub
@@ -32,6 +33,7 @@ from .specs import parse_axes, parse_inputs
 from ..data.record import Record
 from ..data.text import to_json
 from ..devices.device import Device, accelerator_kinds, available_devices, default_devices
+from ..model.inputs import Inputs, as_inputs, find_batch_size, map_inputs, resized, tensors_in
 from ..model.model_file import ModelFile
 from ..questions.compare.compare import compare
 from ..questions.compare.compare_backends import compare_backends
@@ -46,6 +48,7 @@ from ..questions.serve.capacity import capacity
 from ..questions.sweep.axes import sweep_batch_sizes, sweep_threads
 from ..questions.sweep.sweep import sweep
 from ..questions.tune.tune import tune
+from ..sensors.host_memory import free_bytes
 from ..views.exportable import Exportable
 from ..workloads.generation import Generation
 from ..workloads.training import Training
@@ -68,6 +71,21 @@ def _needs_an_input(model: Any) -> bool:
     return isinstance(model, ModelFile)
 
 
+def _at_batch_size(default: Inputs, size: int) -> Inputs:
+    "`batch_size` tells the library what a sample holds. An input that the user never saw must be made to hold that."
+    tensors = tensors_in((default.args, default.kwargs))
+    rows = find_batch_size(default) or 1
+    if check_count("--batch-size", size, least=1) * sum(x.nbytes for x in tensors) > rows * free_bytes() / 2:
+        raise ValueError(f"A batch of {size:,} would not fit in the free memory.")
+    return map_inputs(partial(resized, old=rows, new=size), default)
+
+
+def _check_example(spec: str, example: Inputs, size: int) -> None:
+    "A file may take no other size than its example's, and its batch may be any of the dimensions."
+    if not any(size in x.shape for x in tensors_in((example.args, example.kwargs))):
+        raise ValueError(f"The example input in {spec} is no batch of {size}. Give one with --input.")
+
+
 def _model_and_sample(spec: str, input_specs: list[str], arguments: Arguments) -> tuple[Any, object]:
     inputs = parse_inputs(input_specs)
     model, own_sample = load_from_hub(spec) if is_on_a_hub(spec) else load_model(spec)
@@ -78,6 +96,10 @@ def _model_and_sample(spec: str, input_specs: list[str], arguments: Arguments) -
     if input_specs:
         return model, inputs
     if own_sample is not None:
+        if "batch_size" in arguments and is_on_a_hub(spec):
+            return model, _at_batch_size(as_inputs(own_sample), arguments["batch_size"])
+        if "batch_size" in arguments and isinstance(model, ModelFile):
+            _check_example(spec, as_inputs(own_sample), arguments["batch_size"])
         return model, own_sample
     if arguments.get("metrics") != ["size"] and _needs_an_input(model):
         raise ValueError(f"{spec} needs an input. Give its shape, as in --input 1x3x224x224.")
@@ -118,16 +140,16 @@ def _diff(arguments: Arguments) -> Reply:
     present = presenter(arguments)
     _take_workload(arguments)
     comparison = compare_revisions(arguments.pop("model"), sample=parse_inputs(inputs) if inputs else None, **arguments)
-    text, code = present(comparison)
+    reply = present(comparison)
     (verdict, *details), gate_code = gate(comparison, {})
-    if code == SUCCESS:
-        code = gate_code
+    if reply.code == SUCCESS:
+        reply = replace(reply, code=gate_code)
     report = Report(verdict, remarks=[Remark("", line.removeprefix("- ")) for line in details])
     said = report.to_markdown() if as_markdown else report.to_text()
     if as_json:
         print(said, file=sys.stderr)
-        return text, code
-    return f"{text.rstrip()}\n\n{said}", code
+        return reply
+    return replace(reply, text=f"{reply.text.rstrip()}\n\n{said}")
 
 # %% ../../nbs/cli/04_measuring.ipynb #7db99b0c
 def _tune(arguments: Arguments) -> Reply:
@@ -163,12 +185,9 @@ def _layers(arguments: Arguments) -> Reply:
             check_destination(path)
     model, sample = _model_and_sample(arguments.pop("model"), arguments.pop("inputs"), arguments)
     profile = profile_layers(model, sample, **arguments)
-    if trace:
-        profile.save_trace(trace)
-    if saved:
-        profile.save(saved)
+    files = [(path, write) for path, write in ((trace, profile.save_trace), (saved, profile.save)) if path]
     document = {"layers": [asdict(layer) for layer in profile.layers], "notes": profile.notes}
-    return to_json(document, indent=1) if as_json else repr(profile), SUCCESS
+    return Reply(to_json(document, indent=1) if as_json else repr(profile), SUCCESS, files)
 
 # %% ../../nbs/cli/04_measuring.ipynb #8024ae7f
 _DEVICE_METRICS = ("speed", "memory", "energy")
@@ -203,8 +222,10 @@ def _devices(arguments: Arguments) -> Reply:
             dict(zip(header, row, strict=True)) | {"notes": [r.text for r in remarks if r.about == row[0]]}
             for row in rows
         ]
-        return to_json({"devices": entries}, indent=1), SUCCESS
-    return Report(f"torch {torch.__version__}", "", [Table(header, rows, len(header))], remarks).to_text(), SUCCESS
+        return Reply(to_json({"devices": entries}, indent=1), SUCCESS)
+    return Reply(
+        Report(f"torch {torch.__version__}", "", [Table(header, rows, len(header))], remarks).to_text(), SUCCESS
+    )
 
 # %% ../../nbs/cli/04_measuring.ipynb #0324eacc
 def _selftest(arguments: Arguments) -> Reply:
@@ -213,13 +234,13 @@ def _selftest(arguments: Arguments) -> Reply:
     code = BREACH if any(found.status == "fail" for found in checks) else SUCCESS
     if arguments.get("json"):
         document = {"device": device.name, "checks": [asdict(found) for found in checks], "environment": environment}
-        return to_json(document, indent=1), code
+        return Reply(to_json(document, indent=1), code)
     tables = [
         Table(["Check", "Expected", "Got", "Result"], [[c.name, c.expected, c.got, c.status] for c in checks], 4),
         Table(["Environment", ""], [[name, str(value)] for name, value in environment.items()], 2),
     ]
     remarks = [Remark(found.name, found.note, found.status == "fail") for found in checks if found.note]
-    return Report(f"benchmark-lib selftest on {device.name}", "", tables, remarks).to_text(), code
+    return Reply(Report(f"benchmark-lib selftest on {device.name}", "", tables, remarks).to_text(), code)
 
 
 COMMANDS: dict[str, Callable[[Arguments], Reply]] = {

@@ -43,7 +43,7 @@ def _add_measuring(parser: ArgumentParser) -> None:
     add("-m", "--metrics", **_LIST, help=f"any of {', '.join(METRICS)} (default: all; for diff, all but energy)")
     add("-d", "--devices", "--device", **_LIST, help="such as cpu,cuda:1 (default: an accelerator, then the CPU)")
     add("--backend", metavar="NAME", help="such as compile, onnxruntime, aot_inductor or openvino")
-    add("--batch-size", type=int, metavar="N", help="for throughput (default: found by running the model)")
+    add("--batch-size", type=int, metavar="N", help="rows in your input, or in the one made for hf: and timm:")
     add("--flush-cache", action="store_true", help="empty the GPU's L2 cache before each timed call")
     add("--country", metavar="CODE", help="for CO2, such as FR (default: the world average)")
     _add_workload(parser)

@@ -10,12 +10,14 @@ __all__ = ['SUCCESS', 'BREACH', 'USAGE_ERROR', 'NOT_MEASURED', 'INCONCLUSIVE', '
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..base.checks import check_choice
 from ..base.errors import InconclusiveError
+from ..base.report import printable
 from ..data.format import file_text
 from ..gate.check import check
 from ..loading import load
@@ -32,13 +34,23 @@ NOT_MEASURED = 3
 INCONCLUSIVE = 4
 INTERRUPTED = 130
 Arguments = dict[str, Any]
-Reply = tuple[str, int]
 _WRITERS = {"save": "save", "html": "to_html", "csv": "to_csv", "github_benchmark": "to_github_benchmark"}
+
+
+@dataclass(frozen=True)
+class Reply:
+    "What a command has to say."
+
+    text: str
+    code: int
+    files: Sequence[tuple[str, Callable[[str], None]]] = ()  # each path, with the function that writes it
 
 
 def check_destination(path: str) -> None:
     "Before measuring, so that a mistyped path does not cost the results."
-    if Path(path).is_dir() or not os.access(Path(path).absolute().parent, os.W_OK):
+    target = Path(path).absolute()
+    changed = target if target.exists() and not target.is_file() else target.parent  # a pipe is written in place
+    if target.is_dir() or not os.access(changed, os.W_OK):
         raise ValueError(f"Cannot write {path}: it is a directory, or its directory is missing or read-only.")
 
 
@@ -58,11 +70,13 @@ def presenter(arguments: Arguments) -> Callable[[Exportable], Reply]:
         check_destination(path)
 
     def present(found: Exportable) -> Reply:
-        for method, path in files.items():
-            getattr(found, method)(path)
         if as_json:
-            return file_text(found._kind, found._body()), _exit_code(found)
-        return found.to_markdown() if as_markdown else repr(found), _exit_code(found)
+            text = file_text(found._kind, found._body())
+        elif as_markdown:
+            text = found.to_markdown()
+        else:
+            text = repr(found)
+        return Reply(text, _exit_code(found), [(path, getattr(found, method)) for method, path in files.items()])
 
     return present
 
@@ -70,12 +84,11 @@ def presenter(arguments: Arguments) -> Callable[[Exportable], Reply]:
 def show(arguments: Arguments) -> Reply:
     "Print or convert a saved file."
     present = presenter(arguments)
-    text, _ = present(load(arguments["file"]))
-    return text, SUCCESS
+    return replace(present(load(arguments["file"])), code=SUCCESS)
 
 
 def _one_result(path: str, name: str | None) -> BenchmarkResult:
-    results: dict[str, BenchmarkResult] = {result.name: result for result in load(path)._results()}
+    results: dict[str, BenchmarkResult] = load(path)._named_results()
     if not results:
         raise ValueError(f"{path} is a layer profile or another kind of file that has no figures to check.")
     if len(results) == 1:
@@ -89,7 +102,7 @@ def _one_result(path: str, name: str | None) -> BenchmarkResult:
 def gate(found: BenchmarkResult | Comparison, limits: dict[str, float], **options: Any) -> tuple[list[str], int]:
     "The lines of what `check` has to say, its warnings included, and the exit code."
     names = [*found.results][1:] if isinstance(found, Comparison) else [found.name]
-    lines = [f"{name} passes." for name in names]
+    lines = [f"{printable(name)} passes." for name in names]
     code = SUCCESS
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -125,4 +138,4 @@ def check_file(arguments: Arguments) -> Reply:
     if "baseline" in arguments:
         arguments["baseline"] = _one_result(arguments["baseline"], name)
     lines, code = gate(found if is_whole else _one_result(path, name), limits, **arguments)
-    return "\n".join(lines), code
+    return Reply("\n".join(lines), code)

@@ -19,6 +19,7 @@ from types import FunctionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from ..base.notes import Note, Severity
+from ..base.report import shortened
 from .metrics import MODEL_RECORDS, RECORDS
 from .migration import with_old_notes_coded
 from .record import Count, Figure, Record, declarations
@@ -202,4 +203,8 @@ def plain_value(value: Any) -> str | bool | int | float | None:
     text = getattr(value, "__name__", None)
     if not text:
         text = re.sub(r" at 0x[0-9a-f]+", "", str(value))
-    return " ".join(str(text).split())[:_LONGEST_LABEL]
+    label = " ".join(str(text).split())
+    if len(label) <= _LONGEST_LABEL:
+        return label
+    checksum = f" #{zlib.crc32(label.encode(errors='replace')):08x}"  # two labels may differ only in what is cut
+    return shortened(label, _LONGEST_LABEL - len(checksum)) + checksum

@@ -11,16 +11,19 @@ import re
 from collections.abc import Iterable
 from dataclasses import MISSING, fields
 from numbers import Integral, Real
+from typing import get_args
 
 import numpy as np
 
 from ..base.checks import check_choice, one_or_many
-from ..base.errors import BenchmarkError
+from ..base.errors import BenchmarkError, Status
 from ..base.notes import Note
+from ..data.format import decode_record, encode_record
 from ..data.judgements import Agreement
 from ..data.metrics import METRICS
 from ..data.record import Record, declarations
 from ..data.table import Entries, entries_of
+from ..data.text import to_json
 from ..profilers.compute import Compute
 from ..profilers.energy import Energy
 from ..profilers.memory import Memory
@@ -81,8 +84,21 @@ def checked_record(metric: Metric, record: object) -> Record:
     who = f"{type(metric).__name__}.measure"
     if not isinstance(record, metric.record):
         raise BenchmarkError(f"{who} must return a {metric.record.__name__}, not a {type(record).__name__}.")
-    if metric.record.__module__.startswith("benchmark_lib."):
+    if metric.name in BUILT_IN:
         return record
+    if record.status not in get_args(Status):
+        choices = ", ".join(map(repr, get_args(Status)))
+        raise BenchmarkError(f"{who} gave the status {record.status!r}, which is none of {choices}. {record.reason}")
+    if not metric.record.__module__.startswith("benchmark_lib."):
+        record = _with_plain_values(metric, record, who)
+    try:
+        decode_record(json.loads(to_json(encode_record(metric.name, None, record))))
+    except (ValueError, TypeError) as error:
+        raise BenchmarkError(f"{who} gave a record that could be saved but not opened again: {error}") from None
+    return record
+
+
+def _with_plain_values(metric: Metric, record: Record, who: str) -> Record:
     values = {spec.name: getattr(record, spec.name) for spec in fields(metric.record)}
     for name, value in values.items():
         if name in declarations(metric.record):
@@ -94,7 +110,7 @@ def checked_record(metric: Metric, record: object) -> Record:
             continue
         try:
             json.dumps(value)
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             raise BenchmarkError(f"{who} gave something for `{name}` that cannot be saved: {error}.") from None
     notes = [record.notes] if isinstance(record.notes, str) else record.notes
     values["notes"] = tuple(note if isinstance(note, Note) else str(note) for note in notes)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..base.errors import InconclusiveError, warn
+from ..base.report import printable, printable_lines
 from ..data.limits import Violation
 
 # %% ../../nbs/gate/00_findings.ipynb #57a9158b
@@ -43,6 +44,6 @@ def conclude(
         if unproven := [f"- {finding.text}" for finding in distinct if not finding.is_proven]:
             lines += [f"{name} could not be judged:", *unproven]
     if lines:
-        raise error("\n".join([*lines, conditions]).rstrip())
+        raise error("\n".join([*map(printable, lines), printable_lines(conditions)]).rstrip())
     if conditions:
         warn(conditions)

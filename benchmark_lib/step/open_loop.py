@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..base.errors import BenchmarkError
 from ..base.notes import Note
 from ..base.units import format_ms, significant
 from ..devices.queue import to_completion
@@ -100,11 +101,14 @@ def _warm(step: Step, arrivals: Arrivals, kinds: Sequence[int]) -> None:
 def _request_count(step: Step, rate_per_s: float) -> int:
     effort = step.options.effort
     if effort.steps:
+        if effort.steps > _MOST_BUSY_REQUESTS:
+            text = f"A load can have at most {_MOST_BUSY_REQUESTS:,} requests. Lower `steps`."
+            raise BenchmarkError(Note(text, "too_many_requests"), "unsupported")
         return effort.steps
     length_s = effort.max_time
     if length_s == MAX_TIME_S:
         length_s = min(max(_REQUESTS_WANTED / rate_per_s, length_s), _LONGEST_S)
-    return min(math.ceil(rate_per_s * length_s), _MOST_REQUESTS)
+    return math.ceil(min(rate_per_s * length_s, _MOST_REQUESTS))
 
 # %% ../../nbs/step/09_open_loop.ipynb #cfff787b
 class OpenLoop(Driver):

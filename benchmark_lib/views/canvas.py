@@ -38,6 +38,12 @@ class Canvas(Figure):
             axes.spines[["top", "right"]].set_visible(False)
         return panels
 
+    def add_legend(self, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
+        "A legend for the user's names. matplotlib would leave out one that begins with an underscore."
+        legend = self.legend(handles, ["name"] * len(labels), frameon=False, **options)
+        for text, own in zip(legend.get_texts(), labels, strict=True):
+            text.set_text(own)
+
     def say_missing(self, missing: Sequence[str]) -> None:
         "Name what has no figure to draw, under the panels."
         if missing:

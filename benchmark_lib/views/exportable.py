@@ -6,6 +6,7 @@
 __all__ = ['Exportable', 'class_of', 'frame_of']
 
 # %% ../../nbs/views/03_exportable.ipynb #00aadd6c
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -46,6 +47,15 @@ class Exportable:
         "Each `BenchmarkResult` in it."
         return []
 
+    def _named_results(self) -> dict[str, Any]:
+        "Those by name. Points of a sweep can share one, and are then numbered."
+        results = self._results()
+        counts = Counter(result.name for result in results)
+        return {
+            result.name if counts[result.name] == 1 else f"{result.name} #{number}": result
+            for number, result in enumerate(results, start=1)
+        }
+
     def _figures(self) -> list[Any]:
         "The plots for a page."
         return []
@@ -76,7 +86,7 @@ class Exportable:
 
     def to_github_benchmark(self, path: FilePath) -> None:
         "Write the costs as JSON for github-action-benchmark's `customSmallerIsBetter` tool."
-        write_github_benchmark([(result.name, result._table()) for result in self._results()], path)
+        write_github_benchmark([(name, result._table()) for name, result in self._named_results().items()], path)
 
     def __repr__(self) -> str:
         return self._report().to_text()

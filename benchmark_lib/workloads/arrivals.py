@@ -6,7 +6,8 @@
 __all__ = ['ALONE', 'Arrivals', 'kinds_by_shape', 'joined', 'example_batches']
 
 # %% ../../nbs/workloads/00_arrivals.ipynb #c09e4607
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -55,9 +56,19 @@ def joined(samples: Sequence[Inputs]) -> Inputs:
 
 
 def example_batches(
-    samples: Sequence[Inputs], kinds: Sequence[int], max_batch: int, every_size: bool = False
-) -> list[Inputs]:
-    "For each kind of sample, the smallest and the largest batch that joining can make, or all of them."
+    samples: Sequence[Inputs],
+    kinds: Sequence[int],
+    max_batch: int,
+    every_size: bool = False,
+    most_bytes: float = math.inf,  # for the largest batches together
+) -> Iterator[Inputs]:
+    "For each kind of sample, the smallest and the largest batch that joining can make, or all of them, one at a time."
     sizes = [size for size in range(2, max_batch + 1) if every_size or size in (2, max_batch)]
     examples = {kind: sample for kind, sample in zip(kinds, samples, strict=True) if kind != ALONE}
-    return [joined([sample] * size) for sample in examples.values() for size in sizes]
+    kind_bytes = {kind: sum(x.nbytes for x in _all_tensors(sample)) for kind, sample in examples.items()}
+    stride = max(math.ceil(max_batch * sum(kind_bytes.values()) / most_bytes), 1)
+    chosen = set(sorted(examples, key=kind_bytes.__getitem__, reverse=True)[::stride])
+    for kind, sample in examples.items():
+        for size in sizes:
+            if size == 2 or kind in chosen:
+                yield joined([sample] * size)

@@ -198,3 +198,11 @@ def test_selftest(cli, monkeypatch):
     assert (code, [check["status"] for check in json.loads(out)["checks"]]) == (1, ["fail", "pass"])
     assert "host" not in json.loads(out)["environment"]
     assert [cli(f"selftest -d {name}")[0] for name in ("cuda:99", "banana")] == [3, 2]
+
+
+def test_batch_size_is_the_size_of_an_input_that_the_command_makes(cli, monkeypatch):
+    model = torch.nn.Linear(8, 4)
+    monkeypatch.setattr("benchmark_lib.cli.measuring.load_from_hub", lambda spec: (model, {"input": torch.ones(1, 8)}))
+    line = "run hf:some/net --metrics compute --no-isolate --save five.json --batch-size"
+    assert cli(f"{line} 5")[0] == 0 and bl.load("five.json").compute.macs == 5 * 32
+    assert cli(f"{line} {10**15}")[0] == 2

@@ -243,3 +243,16 @@ def test_a_death_in_one_metric_leaves_those_that_were_waiting():
 
     result, _ = quick_benchmark(Model(16, 1), X)
     assert [record.status for *_, record in result.records()] == ["crashed", "ok", "ok", "ok", "ok"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it sets another process's limits")
+@pytest.mark.parametrize("whose", [[os.getpid], [os.getpid, os.getppid]], ids=["the worker", "the server too"])
+def test_a_disk_that_fills_during_a_job_is_named(whose):
+    def fills_the_disk(x):
+        for pid_of in whose:
+            process = psutil.Process(pid_of())
+            process.rlimit(psutil.RLIMIT_FSIZE, (0, 0))
+        return x
+
+    result, _ = quick_benchmark(fills_the_disk, X, metrics="speed", timeout=30)
+    assert code_of(result.speed["cpu"].reason) == "disk_full"

@@ -132,3 +132,22 @@ def test_mistakes_raise(client):
         bl.sweep(lambda n: None, {"n": [1]}, client="tcp://127.0.0.1:8786")
     with pytest.raises(ValueError, match="isolate=False"):
         bl.sweep(lambda n: None, {"n": [1]}, client=client, isolate=False)
+
+
+def test_a_sweep_that_ends_early_stops_its_running_point(client, tmp_path, monkeypatch):
+    def build(width):
+        (tmp_path / str(os.getpid())).touch()
+        time.sleep(60)
+
+    def interrupt_once_it_runs(self, *_):
+        if any(tmp_path.iterdir()):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(cluster.Progress, "update", interrupt_once_it_runs)
+    with pytest.raises(KeyboardInterrupt):
+        bl.sweep(build, {"width": [1, 2, 3]}, client=client, **FEW)
+    monkeypatch.undo()
+    after = bl.sweep(lambda width: (nn.Linear(width, 1), ()), {"width": [1]}, client=client, metrics="size")
+    (pid,) = (int(mark.name) for mark in tmp_path.iterdir())
+    assert after.results[0].size.num_params == 2
+    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

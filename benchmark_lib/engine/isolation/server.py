@@ -30,9 +30,9 @@ import torch
 from ...devices.device import is_spoiled_fork
 from ...devices.environment import describe_machine
 from .transport import import_library, read_surroundings
-from .worker import python_command, work
+from .worker import DISK_FULL_CODE, python_command, work
 
-# %% ../../../nbs/engine/isolation/11_server.ipynb #22f719cf
+# %% ../../../nbs/engine/isolation/11_server.ipynb #3f8f92de
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
@@ -50,7 +50,13 @@ def kill_family(pid: int, with_parent: bool = True) -> None:
 
 def _publish(path: Path, number: int) -> None:
     "Write a number for the caller, who reads it only once its line is complete."
-    path.write_text(f"{number}\n")
+    try:
+        path.write_text(f"{number}\n")
+    except FileNotFoundError:  # the folder was removed, which the caller can see for itself
+        return
+    except OSError:  # the caller would wait for the number, but does notice our end
+        kill_family(os.getpid(), with_parent=False)
+        os._exit(DISK_FULL_CODE)
 
 # %% ../../../nbs/engine/isolation/11_server.ipynb #9adbe7bf
 def _forks_are_spoiled() -> bool:
@@ -100,8 +106,7 @@ def _start_worker(folder: Path, method: str) -> Callable[[], None]:
         if sys.platform != "win32":
             with suppress(OSError):  # whatever the model started and left behind
                 os.killpg(pid, signal.SIGKILL)
-        with suppress(FileNotFoundError):  # we are already leaving
-            _publish(folder / "exit", code)
+        _publish(folder / "exit", code)
 
     return see_out
 

@@ -6,7 +6,6 @@
 __all__ = ['STALL_S', 'run_at_once']
 
 # %% ../../../nbs/engine/isolation/13_watch.ipynb #80d073b3
-import errno
 import os
 import re
 import shutil
@@ -14,8 +13,8 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -32,7 +31,7 @@ from .output import cap_size, describe_death, lines_of, relay, running_line
 from .placeholders import Unsendable, UnsendableError, path_to
 from .server import Server, current_server, kill_family
 from .transport import pack
-from .worker import Message, NoRoom, Warned, read_messages
+from .worker import DISK_FULL_CODE, NO_ROOM_ERRORS, Message, NoRoom, Warned, read_messages
 from ..job import Job
 from ..preserve import Undo
 from ...sensors.host_memory import free_bytes
@@ -103,6 +102,21 @@ def _failure(status: Status, code: str, text: str) -> Failed:
     return Failed(None, status, Note(text, code))
 
 
+_DISK_FULL = Note(
+    "The temporary directory has no room for the job. Point TMPDIR at a larger disk, or pass `isolate=False`.",
+    "disk_full",
+)
+# No fault in a model raises these. SIGKILL is not among them, since it is also how the kernel frees memory.
+_SENT_BY_OTHERS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR2")
+
+
+def _death(folder: Path, exit_code: int) -> Failed:
+    if exit_code == DISK_FULL_CODE:
+        return Failed(None, "crashed", _DISK_FULL)
+    was_sent = any(getattr(signal, name, None) == -exit_code for name in _SENT_BY_OTHERS)
+    return _failure("crashed", "terminated" if was_sent else "died", describe_death(folder, exit_code))
+
+
 def _hung_at(watch: "_Watch") -> str:
     if sys.platform != "win32" and watch.pid and watch.inbox.first_heard_s:
         with suppress(ProcessLookupError):
@@ -135,6 +149,8 @@ def _reason_to_give_up(watch: "_Watch") -> Failed | None:
         text = f"The job's temporary folder was removed while it ran. Keep cleaners out of {tempfile.gettempdir()}."
         return _failure("crashed", "folder_removed", text)
     if not watch.server.is_usable():
+        if watch.server.process.returncode == DISK_FULL_CODE:
+            return Failed(None, "crashed", _DISK_FULL)
         last_line = " ".join(lines_of(watch.server.directory / "log")[-1:])
         return _failure("crashed", "server_died", f"The process that starts workers died. {last_line}".strip())
     if not watch.inbox.first_heard_s and silent_s > _START_S:
@@ -176,7 +192,7 @@ class _Watch:
             self.inbox.receive(message)
         if exit_code is not None:
             if self.inbox.unfinished and not self.inbox.refusal:
-                self.inbox.emit(self.killed_for or _failure("crashed", "died", describe_death(self.folder, exit_code)))
+                self.inbox.emit(self.killed_for or _death(self.folder, exit_code))
             self.is_over = True
         elif lost:
             if self.pid:
@@ -275,18 +291,31 @@ def _ensure_room(job: Job, lends: bool) -> None:
         raise _no_room_on(None)
 
 
+def _is_disk_full(error: Exception) -> bool:
+    return any(getattr(one, "errno", None) in NO_ROOM_ERRORS for one in (error, error.__cause__))
+
+
+@contextmanager
+def _full_disk_explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if _is_disk_full(error):
+            raise BenchmarkError(_DISK_FULL, "out_of_memory") from None
+        raise
+
+
 def _pack_or_explain(job: Job, folder: Path, loans: ExitStack | None) -> None:
     try:
         pack(job, folder, loans)
     except Exception as error:
-        if any(getattr(one, "errno", None) in (errno.ENOSPC, errno.EDQUOT) for one in (error, error.__cause__)):
-            advice = "Point TMPDIR at a larger disk, or pass `isolate=False`."
-            reason = Note(f"The temporary directory has no room for the model. {advice}", "disk_full")
-            raise BenchmarkError(reason, "out_of_memory") from None
+        if _is_disk_full(error):
+            raise
         why = error.why if isinstance(error, UnsendableError) else Unsendable(f"{type(error).__name__}: {error}")
         raise _unsendable(why, job) from None
 
 # %% ../../../nbs/engine/isolation/13_watch.ipynb #1987ca78
+@_full_disk_explained()
 def run_at_once(
     jobs: Sequence[tuple[Job, Emit]],
     timeout_s: float | None = None,

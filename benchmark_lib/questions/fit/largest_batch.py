@@ -22,6 +22,7 @@ from ...data.limits import checked_limits, violations
 from ...data.metrics import CALLS_NEEDED
 from ...data.table import Entry, column
 from ...devices.device import Device
+from ...engine.events import is_accident
 from ...engine.failures import report_failures
 from ...engine.job import Job
 from ...engine.metrics import BUILT_IN, blank_entries, parse_metrics
@@ -72,10 +73,21 @@ class _Trials:
     results: dict[int, BenchmarkResult] = field(default_factory=dict)
     refusals: dict[int, str] = field(default_factory=dict)  # why each size is too large, or nothing
 
+    def _measure(self, size: int) -> BenchmarkResult:
+        "A worker can die for reasons of its own, so only a second death counts against the size."
+        result = self.plan.measure({"batch_size": size}, self.progress).result
+        if any(record.status == "crashed" for *_, record in result.records()):
+            result = self.plan.measure({"batch_size": size}, self.progress).result
+        for *_, record in result.records():
+            if is_accident(record.reason):
+                text = f"A batch of {size:,} could not be tried. {record.reason}"
+                raise BenchmarkError(Note(text, code_of(record.reason)), record.status)
+        return result
+
     def run(self, size: int, search: BatchSearch) -> None:
         "Measure that size, and tell the search."
         (device,) = self.plan.devices
-        result = self.plan.measure({"batch_size": size}, self.progress).result
+        result = self._measure(size)
         used_mib = taken_mib(result, device)
         refusal = _why_too_large(result, self.upper_limits)
         if not refusal and uses_host_memory(device) and used_mib > self.room_mib:

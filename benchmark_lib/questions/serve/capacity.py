@@ -6,14 +6,14 @@
 __all__ = ['FindCapacity', 'capacity']
 
 # %% ../../../nbs/questions/serve/04_capacity.ipynb #b3f8f394
-import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from ...base.checks import check_positive
+from ...base.checks import check_finite
 from ...base.units import significant
 from ...data.record import Record
 from ...data.text import FilePath
@@ -49,7 +49,9 @@ class FindCapacity(Task):
     def run(self, sessions: Sequence[Session]) -> Record:
         (session,) = sessions
         with session.at("warm") as step:
+            started_s = time.monotonic()
             driver = open_loop_of(step)
+            warming_s = time.monotonic() - started_s
             contention = driver.watch_contention()
 
             def run_load(traffic: Traffic, deadline_s: float | None) -> Served:
@@ -59,7 +61,7 @@ class FindCapacity(Task):
                 return served
 
             limit_s = step.options.effort.max_time
-            found = search_capacity(run_load, driver.traffic, step.replicas.size, self.limit_ms, limit_s)
+            found = search_capacity(run_load, driver.traffic, step.replicas.size, self.limit_ms, limit_s, warming_s)
             notes = (*step.first.notes, *driver.notes, *found.notes, *contention.notes())
         return session.subject.qualified(step, replace(found, device=step.work.device.name, notes=notes))
 
@@ -79,8 +81,7 @@ def capacity(
     "The highest rate of random arrivals at which 99% of requests are answered within `p99_ms`."
     if taken := {"workload", "steps"} & kwargs.keys():
         raise TypeError(f"`capacity` chooses its own loads, so it takes no `{taken.pop()}`.")
-    if not math.isfinite(check_positive("p99_ms", p99_ms)):
-        raise ValueError("`p99_ms` must be finite.")
+    check_finite("p99_ms", p99_ms)
     workload = Serving(1, replicas, max_batch, max_wait_ms)  # the search sets each load's rate
     changes = kwargs | {"workload": workload, "max_time": max_time}
     found: Capacity = measure_one(FindCapacity(float(p99_ms)), model, sample, device, changes)

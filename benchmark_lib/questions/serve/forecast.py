@@ -44,9 +44,9 @@ class Forecast:
         known = sorted(self.services_s)
         means_s = [np.mean(self.services_s[size]) for size in known]
         found = {}
-        for size in range(1, known[-1] + 1):
+        for size in range(1, self.traffic(1, 1, 0).max_batch + 1):
             nearest = int(np.abs(np.subtract(known, size)).argmin())
-            scale = np.interp(size, known, means_s) / means_s[nearest]
+            scale = np.interp(size, known, means_s) / means_s[nearest] * max(size / known[-1], 1)
             found[size] = (scale * np.array(self.services_s[known[nearest]])).tolist()
         return found
 

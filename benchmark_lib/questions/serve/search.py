@@ -30,7 +30,7 @@ from benchmark_lib.questions.serve.forecast import (
 from .result import Capacity, LoadPoint
 from ...step.open_loop import lateness_notes
 from ...step.queueing import Traffic
-from ...step.served import Served
+from ...step.served import LEAST_CALLS, Served
 from ...workloads.arrivals import ALONE
 
 # %% ../../../nbs/questions/serve/03_search.ipynb #a15546d0
@@ -42,16 +42,54 @@ _BACKLOG_CALLS = 2000  # at most, since the deadline usually ends a backlog firs
 _BACKLOG_REQUESTS = 30_000
 
 
-def _saturated(run: RunLoad, traffic: MakeTraffic, length_s: float) -> dict[int, list[float]]:
+@dataclass
+class _Budget:
+    "Runs loads, and counts the time that they take."
+
+    run_load: RunLoad
+    left_s: float
+
+    def run(self, traffic: Traffic, deadline_s: float | None) -> Served:
+        served = self.run_load(traffic, deadline_s)
+        self.left_s -= max(call.end_s for call in served.calls)
+        return served
+
+
+def _sizes_to_measure(largest: int) -> list[int]:
+    chosen = sorted({1, largest})
+    others = [size for size in _BATCH_SIZES if 1 < size < largest]
+    while others:
+        chosen.append(max(others, key=lambda size: min(abs(math.log(size / known)) for known in chosen)))
+        others.remove(chosen[-1])
+    return chosen
+
+
+def _expected_s(found: dict[int, list[float]], size: int) -> float:
+    "How long a call of that size may take. Beyond the known sizes, batching is taken to save nothing."
+    known = sorted(found)
+    means_s = [statistics.fmean(found[one]) for one in known]
+    return float(np.interp(size, known, means_s)) * max(size / known[-1], 1)
+
+
+def _backlog(traffic: MakeTraffic, size: int, count: int) -> Traffic:
+    return replace(traffic(math.inf, count, 0), max_batch=size)
+
+
+def _saturated(budget: _Budget, traffic: MakeTraffic, pass_s: float, spare_s: float) -> dict[int, list[float]]:
+    "The times of calls by batch size, leaving `spare_s` of the budget."
     example = traffic(1, 1, 0)
     largest = 1 if set(example.kinds) == {ALONE} else example.max_batch
-    sizes = sorted({min(size, largest) for size in _BATCH_SIZES})
+    sizes = _sizes_to_measure(largest)
+    share_s = pass_s / len(sizes)
     found: dict[int, list[float]] = {}
-    for _ in range(_MOST_PASSES):
+    for passes_done in range(_MOST_PASSES):
         for size in sizes:
             count = min(_BACKLOG_CALLS * size, _BACKLOG_REQUESTS)
-            backlog = replace(traffic(math.inf, count, 0), max_batch=size)
-            for seen, times_s in run(backlog, length_s / len(sizes)).occupied_s().items():
+            if found and max(share_s, LEAST_CALLS * _expected_s(found, size)) > budget.left_s - spare_s:
+                if passes_done or size != largest:
+                    continue
+                count = size * len(set(example.kinds))  # the answer rests on this size, so it gets one call
+            for seen, times_s in budget.run(_backlog(traffic, size, count), share_s).occupied_s().items():
                 found.setdefault(seen, []).extend(times_s)
         shares = np.concatenate([np.divide(times_s, np.mean(times_s)) for times_s in found.values()])
         if shares.std() <= _MEAN_ERROR * math.sqrt(len(shares)):
@@ -207,16 +245,28 @@ def _capacity_of(search: _Search) -> Capacity:
 
 # %% ../../../nbs/questions/serve/03_search.ipynb #0aafaa01
 _PASS_SHARE = 1 / 15  # of the time, for one pass over the batch sizes
+_SPARED_SHARE = 0.65  # which the passes leave for real loads
 _LOAD_SHARE = 1 / 4  # for one real load
+_LEAST_LOAD_SHARE = 1 / 8  # a shorter one would confirm anything
 _LOADS_SHARE = 0.6  # after which no further load begins
+_LEAST_LOAD_CALLS = 3  # in less time batches are still filling, which looks like a queue that grows without end
 _MOST_LOADS = 4
 _LOAD_REQUESTS = 3000  # at most, which is plenty for a p99
 _LIGHT_LOAD = 0.1  # of the rate that saturates
 
 
-def search_capacity(run: RunLoad, traffic: MakeTraffic, replicas: int, limit_ms: float, limit_s: float) -> Capacity:
+def search_capacity(
+    run: RunLoad,
+    traffic: MakeTraffic,
+    replicas: int,
+    limit_ms: float,
+    limit_s: float,
+    spent_s: float = 0.0,  # of that, on warming up
+) -> Capacity:
     "The highest rate that keeps the limit, within about `limit_s` of real calls."
-    saturated = Forecast(_saturated(run, traffic, _PASS_SHARE * limit_s), replicas, traffic)
+    budget = _Budget(run, limit_s - spent_s)
+    services_s = _saturated(budget, traffic, _PASS_SHARE * limit_s, _SPARED_SHARE * budget.left_s)
+    saturated = Forecast(services_s, replicas, traffic)
     search = _Search(saturated, saturated, limit_ms, saturated.highest_rate(limit_ms))
     trial = search.rate_per_s
     if not trial and replicas > 1:  # one replica may be quick enough alone
@@ -224,6 +274,11 @@ def search_capacity(run: RunLoad, traffic: MakeTraffic, replicas: int, limit_ms:
     while trial and not search.confirmed and len(search.loads) < _MOST_LOADS:
         if sum(load.length_s for load in search.loads) >= _LOADS_SHARE * limit_s:
             break
-        search.try_load(run, trial, count=min(math.ceil(trial * _LOAD_SHARE * limit_s), _LOAD_REQUESTS))
+        call_s = min(_expected_s(services_s, max(services_s)), limit_ms / 1e3)  # the longest at this rate
+        draining_s = 2 * call_s  # the last request waits for one call, and has one
+        length_s = min(_LOAD_SHARE * limit_s, budget.left_s - draining_s)
+        if length_s < max(_LEAST_LOAD_SHARE * limit_s, _LEAST_LOAD_CALLS * call_s):
+            break
+        search.try_load(budget.run, trial, count=math.ceil(min(trial * length_s, _LOAD_REQUESTS)))
         trial = search.rate_per_s
     return _capacity_of(search)

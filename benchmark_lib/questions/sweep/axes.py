@@ -14,6 +14,7 @@ from ...base.checks import check_count, one_or_many
 from ...base.errors import BenchmarkError
 from ...base.notes import Note
 from ...data.text import FilePath
+from ...engine.events import is_accident
 from ...engine.metrics import Metrics, parse_metrics
 from ...engine.subject import Subject
 from ...options import Devices, Options, parse_devices
@@ -28,16 +29,20 @@ from .sweep import run_sweep, sweep
 from ...workloads.work import Forward
 
 # %% ../../../nbs/questions/sweep/15_axes.ipynb #17663944
-def _after_out_of_memory(point: Point, done: list[BenchmarkResult]) -> dict[str, BenchmarkError]:
-    reason = Note("Not tried, since a smaller batch ran out of memory.", "not_tried")
-    excluded = {}
-    for result in done:
-        if result.point["batch_size"] > point["batch_size"]:
-            continue
+class _AfterOutOfMemory:
+    def __init__(self) -> None:
+        self.too_large: dict[str, int] = {}  # for each device, the smallest batch that ran out
+
+    def hear(self, result: BenchmarkResult) -> None:
+        size = result.point["batch_size"]
         for _, device, record in result.records():
-            if device and record.status == "out_of_memory":
-                excluded[device] = BenchmarkError(reason, "out_of_memory")
-    return excluded
+            if device and record.status == "out_of_memory" and not is_accident(record.reason):
+                self.too_large[device] = min(size, self.too_large.get(device, size))
+
+    def at(self, point: Point) -> dict[str, BenchmarkError]:
+        reason = Note("Not tried, since a smaller batch ran out of memory.", "not_tried")
+        devices = [device for device, size in self.too_large.items() if size <= point["batch_size"]]
+        return {device: BenchmarkError(reason, "out_of_memory") for device in devices}
 
 
 def sweep_batch_sizes(
@@ -57,7 +62,7 @@ def sweep_batch_sizes(
     chosen_devices = parse_devices(devices, subject.home())
     chosen_metrics = parse_metrics(metrics)
     plan = Plan(resizer(subject, chosen_devices), chosen_metrics, chosen_devices, subject.options)
-    return run_sweep(plan, grid, store, client, _after_out_of_memory)
+    return run_sweep(plan, grid, store, client, _AfterOutOfMemory())
 
 
 lists_options(sweep_batch_sizes)

@@ -125,5 +125,5 @@ def plot_sweep(points: Sequence[BenchmarkResult], x: str | None, keys: list[str]
         _scale_y(axes, key, tables)
     if has_legend:
         names = [label(name, longest=70) for name in lines][:_MOST_IN_LEGEND]
-        figure.legend(handles[:_MOST_IN_LEGEND], names, loc="outside right upper", frameon=False, fontsize=8)
+        figure.add_legend(handles[:_MOST_IN_LEGEND], names, loc="outside right upper", fontsize=8)
     return figure

@@ -12,14 +12,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ...base.notes import code_of
+from ...base.errors import warn
+from ...base.notes import Note
 from ...data.text import FilePath
+from ...engine.events import is_accident
 from ...engine.metrics import BUILT_IN
 from ...model.reach import reachable_tensors
 from ...ops.counting import REGISTERED_MACS
 from ...options import Options
 from ..measure.result import BenchmarkResult
-from .cluster import WORKERS_LOST, Workers
+from .cluster import Workers
 from .grid import Point
 from .identity import stable_key, values_key
 from .identity_v1 import released_key
@@ -70,7 +72,7 @@ def options_for(store: FilePath | None, given: Mapping[str, Any]) -> Options:
 def _could_do_better(result: BenchmarkResult, plan: Plan) -> bool:
     records = [record for *_, record in result.records()]
     statuses = {record.status for record in records}
-    if "timeout" in statuses or any(code_of(record.reason) == WORKERS_LOST.code for record in records):
+    if "timeout" in statuses or any(is_accident(record.reason) for record in records):
         return True
     if "skipped" in statuses and not any(device.is_extra for device in plan.devices):
         return True
@@ -109,6 +111,8 @@ class StoredPoints:
             self.keys = _point_keys(points, self.store.key_version)
         self.unhashed = _unhashed_inputs(plan, self.store.key_version)
         self.read_here: dict[str, str] = {}
+        self.unkept: dict[str, Measured] = {}  # by key: what the store could not take so far
+        self.has_warned = False
 
     def still_valid(self) -> dict[int, BenchmarkResult]:
         "The stored results that need not be measured again."
@@ -129,7 +133,18 @@ class StoredPoints:
         }
 
     def add(self, index: int, measured: Measured) -> None:
-        "Keep a finished point."
+        "Keep a finished point. If the store cannot take it the sweep goes on, and it is tried again with the next."
         if not self.plan.options.policy.isolate:  # this process may remember what an earlier point read
             self.read_here |= measured.inputs
-        self.store.add(self.keys[index], replace(measured, inputs=measured.inputs | self.read_here | self.unhashed))
+        self.unkept[self.keys[index]] = replace(measured, inputs=measured.inputs | self.read_here | self.unhashed)
+        try:
+            while self.unkept:
+                key = next(iter(self.unkept))
+                self.store.add(key, self.unkept[key])
+                del self.unkept[key]
+        except (OSError, ValueError) as error:
+            if not self.has_warned:
+                why = str(getattr(error, "strerror", error)).rstrip(".")
+                text = f"{self.store.path} is not keeping new points. {why}. The sweep goes on, so save its result."
+                warn(Note(text, "not_stored"))
+            self.has_warned = True
