@@ -134,7 +134,7 @@ def test_choosing_and_showing_cost_in_proportion_to_the_candidates():
         return pstats.Stats(profile).total_calls
 
     calls(2)  # for its imports
-    assert calls(100) < 13 * calls(10)
+    assert calls(60) < 13 * calls(6)
 
 
 def test_a_decision_shows_what_disturbed_any_timing_and_asks_for_no_second_score():

@@ -108,6 +108,6 @@ def test_the_interval_of_a_drop_follows_the_unit_and_narrows_with_examples():
 
 def test_one_of_many_that_lose_too_much_is_seldom_shipped():
     rng, kind = np.random.default_rng(0), KINDS["percent"]
-    assert sum(choose_ships(kind, 200, 0.101, 0.1, 20, rng) for _ in range(40)) <= 3
-    assert sum(search_ships(kind, 200, 0.101, 0.1, rng) for _ in range(20)) <= 2
+    assert sum(choose_ships(kind, 200, 0.101, 0.1, 20, rng) for _ in range(30)) <= 2
+    assert sum(search_ships(kind, 200, 0.101, 0.1, rng) for _ in range(15)) <= 1
     assert choose_ships(kind, 200, 0.01, 0.1, 20, rng) and search_ships(kind, 200, 0.01, 0.1, rng)

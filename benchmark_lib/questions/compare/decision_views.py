@@ -16,6 +16,7 @@ from ...base.report import Remark, Report, Table, merged
 from ...base.units import format_in
 from ...data.judgements import Agreement, ScoreRecord, Speedup
 from ...data.table import Entry, column, representative
+from .objections import most_lost
 from .table import remarks_of, verdict_of
 from ..measure.table import describe_run, describe_setup
 
@@ -160,7 +161,8 @@ def plot_decision(decision: "Decision") -> "Canvas":
     for (name, (x, y)), colour, marker in zip(points.items(), cycle(COLOURS), cycle("osD^vP"), strict=False):
         score = found.scores.get(name, ScoreRecord())
         if name != found.baseline and math.isfinite(score.drop_high):
-            axes.plot([x, x], [y + score.drop - end for end in (score.drop_low, score.drop_high)], color=colour, lw=1)
+            high = most_lost(score, found.scores[found.baseline], decision.requirements.contenders)
+            axes.plot([x, x], [y + score.drop - end for end in (score.drop_low, high)], color=colour, lw=1)
         if name == decision.name:
             marks += axes.plot(x, y, ls="", color=colour, marker="*", ms=18, zorder=3)
             names.append(f"{label(name, 40)} (chosen)")
@@ -174,5 +176,5 @@ def plot_decision(decision: "Decision") -> "Canvas":
     if missing := [name for name in found.results if name not in points]:
         axes.set_title(label(f"Not scored or not timed: {', '.join(missing)}", 80), fontsize=8, color=GREY)
     if points:
-        figure.legend(marks + lines, names + limits, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+        figure.add_legend(marks + lines, names + limits, loc="outside lower center", ncols=2, fontsize=9)
     return figure

@@ -150,7 +150,7 @@ def _on_drop(
         text = "Every example scores 0, which shows nothing of how much one could lose. Give a right answer a 1."
         return Objection("unchecked", text)
     if high > max_drop + _SLACK:
-        text = f"Its score may drop by as much as {high:.2g}, {too_much}."
+        text = f"Its score may drop by as much as {high:.3g}, {too_much}."
         if contenders > 2:
             text += f" That allows for the luck of one among {contenders} candidates."
         text += " To settle it, score more examples"

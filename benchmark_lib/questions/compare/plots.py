@@ -156,8 +156,6 @@ def plot_radar(comparison: "Comparison", keys: list[str], minimize: list[str]) -
     axes.set(ylim=(0, 1), yticks=[0.25, 0.5, 0.75], yticklabels=[])
     axes.spines["polar"].set_color("#cccccc")
     figure.suptitle("Further out is better; the rim is the best candidate", fontsize=11)
-    figure.legend(
-        lines, [label(name) for name in tables], loc="outside right center", ncols=legend_columns, frameon=False
-    )
+    figure.add_legend(lines, [label(name) for name in tables], loc="outside right center", ncols=legend_columns)
     figure.say_missing(missing)
     return figure

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ...base.checks import check_positive
+from ...base.checks import check_finite
 from ...base.errors import BenchmarkError
 from ...base.notes import Note, code_of
 from ...base.progress import Progress
@@ -163,7 +163,7 @@ def tune(
     **kwargs: Any,
 ) -> Decision:
     "Try the usual ways to make a model faster, and choose the best that keeps your accuracy and your limits."
-    deadline_s = time.monotonic() + check_positive("max_time", max_time)
+    deadline_s = time.monotonic() + check_finite("max_time", max_time)
     check_score(score)
     subject = _checked_subject(model, sample, kwargs)
     target = subject.home() if device is None else Device.parse(device)
