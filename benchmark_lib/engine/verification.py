@@ -12,14 +12,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..base.notes import Note
+from ..base.notes import Note, code_of
 from ..core import is_quantized
-from ..data.judgements import Agreement
+from ..data.judgements import NOTHING_TO_COMPARE, Agreement
 from ..devices.tf32 import float32_rounding
 from .reasons import is_out_of_memory
 from ..model.inputs import Inputs, map_inputs
 from ..model.model_file import ModelFile, precision_of_file
-from ..model.outputs import agreement_of, outputs_of
+from ..model.outputs import agreement_of, outputs_of, same_answers
 from ..model.reach import reachable_tensors
 from ..runtimes.backend import Backend
 from ..step.step import Step, resident_tensors, survey
@@ -51,7 +51,8 @@ def _against_eager(step: Step, other: Step, sample: Callable[[], Inputs | None] 
     if other.prepared and not lowered:
         # A compiler may round an INT8 model's activations the other way.
         lowered = inner_precision(step.model, setup.backend)
-    return agreement_of(reference, outputs_of(other.call(sample()), lowered), setup.rtol, setup.atol)
+    judge = same_answers if setup.backend.rounds_to == "int8" else agreement_of
+    return judge(reference, outputs_of(other.call(sample()), lowered), setup.rtol, setup.atol)
 
 # %% ../../nbs/engine/05_verification.ipynb #80953a51
 def _fresh(tensor: Tensor) -> Tensor:
@@ -71,23 +72,31 @@ def _unchecked(why: str) -> Note:
     return Note(f"The output was not checked against eager. {why}", "unchecked")
 
 
+def _is_empty(agreement: Agreement) -> bool:
+    return code_of(agreement.reason) == NOTHING_TO_COMPARE.code
+
+
 def _first_mismatch(whole: Step) -> tuple[Step, Agreement] | None:
     "A backend may be right for one shape and wrong for the next, so each is tried."
     replays = whole.options.setup.backend.replays
     is_exported = whole.prepared is not None and whole.prepared.contract is not None
-    for position, step in enumerate(survey(whole, limit_s=0)):
+    empty = None  # a sample with no answer, as when a detector finds nothing; it counts only if all are so
+    checked = 0
+    for step in survey(whole, limit_s=0):
         fast = rehearsing(step, step.work.precision)
         agreement = _against_eager(step, fast)
+        if _is_empty(agreement):
+            empty = step, agreement
+            continue
         if agreement.agrees and replays:  # which has a recording for each shape
             agreement = _on_fresh_values(step, fast)
-        elif agreement.agrees and is_exported and position == 0:
-            with suppress(
-                RuntimeError, IndexError, ValueError
-            ):  # the model may refuse them, as it does unsorted offsets
+        elif agreement.agrees and is_exported and not checked:
+            with suppress(RuntimeError, IndexError, ValueError):  # the model may refuse them, such as unsorted offsets
                 agreement = _on_fresh_values(step, fast)
-        if not agreement.agrees:
+        if not agreement.agrees and not _is_empty(agreement):
             return step, agreement
-    return None
+        checked += 1
+    return None if checked else empty
 
 
 def _verdict(whole: Step) -> tuple[bool | None, list[Note]]:

@@ -95,16 +95,17 @@ def _count(stored: Stored, values: Array, folder: Path) -> Counts:
     if stored.sparse is not None:
         count = math.prod(stored.sparse.dims)
         return count, count - int((values != 0).sum())
+    count = values.size
     if op == "MatMulBnb4":
         count, zeros = _count_bnb4(values, node)
     elif op in ("MatMulNBits", "GatherBlockQuantized") and values.dtype == np.uint8:
         count, zeros = _count_in_blocks(values, zero_point, node)
     elif zero_point is not None:
-        count, zeros = values.size, _zeros_at(values, zero_point, stored)
+        zeros = _zeros_at(values, zero_point, stored)
     elif not op and stored.dtype.startswith("uint"):  # some ops further on take away an offset
-        count, zeros = values.size, math.nan
+        zeros = math.nan
     else:
-        count, zeros = values.size, int((values == 0).sum())
+        zeros = int((values == 0).sum())
     return count, math.nan if stored.has_zero_point and zero_point is None else zeros
 
 # %% ../../nbs/model/12_onnx_size.ipynb #5854e4de

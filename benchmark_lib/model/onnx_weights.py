@@ -102,7 +102,8 @@ def _read_node(node: Any, scope: _Scope) -> None:
     for position in auxiliary:
         if one := scope.input_of(node, position):
             one.is_auxiliary = True
-    if node.op_type in ("Identity", *_MOVES) and (source := scope.input_of(node, 0)):
+    source = scope.input_of(node, 0)
+    if source and node.op_type in ("Identity", *_MOVES):
         scope.stored[node.output[0]] = source
         if node.op_type in _MOVES or node.input[0] in scope.moved:
             scope.moved.add(node.output[0])

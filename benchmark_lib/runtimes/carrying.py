@@ -7,6 +7,7 @@ __all__ = ['Turns', 'carries_state']
 
 # %% ../../nbs/runtimes/09_carrying.ipynb #afeb76f1
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -44,11 +45,13 @@ _LEAST_ROUNDS = 8
 _MOST_ROUNDS = 512
 _PATIENCE_S = 2.0  # for the rounds between those two
 _FAR_CALLS = 2**10 * 3**2 * 5**4 * 7
+_FAR_ITEMS = 10_000
+_FAR_ELEMENTS = 2**25  # in those items together, since the model may stack them
 
 
 def _far_ahead(old: torch.Tensor, new: torch.Tensor, calls: int) -> torch.Tensor:
     if new.is_floating_point():
-        return (old.double() + (new.double() - old.double()) * (_FAR_CALLS / calls)).to(new.dtype)
+        return (old.double() + 1 + (new.double() - old.double()) * (_FAR_CALLS / calls)).to(new.dtype)
     moved = new.long() - old.long()
     return torch.where(moved != 0, moved * (_FAR_CALLS - 1) // calls, new.long()).to(new.dtype)
 
@@ -71,6 +74,10 @@ def _skip_ahead(before: Snapshot, calls: int) -> None:
             holder[key] = _far_ahead(old.cpu(), new.cpu(), calls).to(new.device)
         else:
             holder[key] = type(new)((new - old) * (_FAR_CALLS - 1) / calls)
+    for holder, entries in before.holders.values():
+        if isinstance(holder, list | deque) and len(holder) > len(entries):
+            elements = holder[-1].numel() if torch.is_tensor(holder[-1]) else 1
+            holder.extend([holder[-1]] * min(_FAR_ITEMS, _FAR_ELEMENTS // max(elements, 1)))
 
 
 def _rounds_until_it_shows(module: torch.nn.Module, turns: Turns) -> int | None:

@@ -86,13 +86,7 @@ class FileBackend(Backend):
 
     def foreign_binder(self, path: Path, target: Target) -> Callable[[Loader, Inputs], Call]:
         "What gives that call for a file that we did not write."
-
-        def bind(loader: Loader, sample: Inputs) -> Call:
-            if loader.input_names is None:
-                return self.bind(loader, named_tensors(sample), {}, target)
-            return self.bind(loader, matched_inputs(loader.input_names, sample), {}, target)
-
-        return bind
+        return lambda loader, sample: self.bind(loader, matched_inputs(loader.input_names, sample), {}, target)
 
     def convert(self, source: Path, path: Path) -> None:
         "Write a file from elsewhere to `path` as this runtime runs it, unless `source` will do and is not to be kept."

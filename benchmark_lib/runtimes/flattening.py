@@ -135,10 +135,12 @@ def restructurer(model: Forward, example: Inputs, samples: Sequence[Inputs]) -> 
     return restructure
 
 # %% ../../nbs/runtimes/11_flattening.ipynb #0f8c1f56
-def matched_inputs(names: Sequence[str], sample: Inputs) -> dict[str, Tensor]:
+def matched_inputs(names: Sequence[str] | None, sample: Inputs) -> dict[str, Tensor]:
     "The sample's tensors under a file's `names`: by keyword, and the rest in order."
     arguments = {name: _tensor_if_numeric(value) for name, value in sample.kwargs.items()}
     given = named_tensors(Inputs(*map(_tensor_if_numeric, sample.args), **arguments))
+    if names is None:  # the file takes them all
+        return given
     if set(names) <= set(given):
         return {name: given[name] for name in names}  # an exporter drops the inputs that are not used
     keywords = [name for name in names if name in given and name in sample.kwargs]

@@ -128,7 +128,8 @@ def inputs_of_package(path: Path) -> PackageInputs:
         names = [name for name in archive.namelist() if re.search(r"/aotinductor/model/[^/]*\.cpp$", name)]
         sources = [archive.read(name).decode(errors="replace") for name in names]
     for source in sources:
-        if (inputs := compiled_inputs(source)) is not None:
+        inputs = compiled_inputs(source)
+        if inputs is not None:
             return PackageInputs(inputs)
     raise ExportError(
         f"{path.name} does not say which inputs it was compiled for, and on others it would be wrong in silence. "

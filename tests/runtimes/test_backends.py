@@ -83,6 +83,18 @@ def test_precision_autocasts_and_is_checked(precision, dtype):
     assert speed(mlp().to(dtype), precision=precision).matches_eager is None  # it runs under autocast alone
 
 
+@pytest.mark.parametrize(("shift", "matches"), [(0, True), (1, False)])
+def test_a_sample_with_an_empty_answer_does_not_end_the_check(shift, matches):
+    class Shifted(base.Backend):
+        name = "shifted"
+
+        def prepare(self, model, samples, device):
+            return lambda x: model(x) + shift
+
+    samples = bl.Samples([-torch.ones(2), torch.ones(3)])
+    assert speed(lambda x: x[x > 0], samples, backend=Shifted(), isolate=False).matches_eager is matches
+
+
 def test_wrong_backend_options_raise_at_once():
     for wrong in (
         lambda: bl.Compile(backend="nope"),

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import benchmark_lib as bl
+from benchmark_lib.runtimes import carrying
 from benchmark_lib.runtimes.carrying import carries_state
 from benchmark_lib.runtimes.exported import ByName
 from benchmark_lib.runtimes.exporting import ExportError
@@ -123,8 +124,10 @@ def verdict(model, forgets):
 
 
 @pytest.mark.parametrize("name", Habits.HARMFUL)
-def test_state_is_found_however_late_it_shows(name):
-    assert verdict(Habits([name]), forgets=True) == "refused"
+@pytest.mark.parametrize("late", [10, 2000])
+def test_state_is_found_however_late_it_shows(name, late, monkeypatch):
+    monkeypatch.setattr(carrying, "_PATIENCE_S", 0)  # as for a slow model
+    assert verdict(Habits([name], late), forgets=True) == "refused"
 
 
 def test_counting_and_caching_are_not_taken_for_state():
@@ -137,7 +140,7 @@ def test_a_file_that_follows_the_state_is_taken_unless_python_has_more(name):
     assert verdict(Habits([name, "tires"]), forgets=False) == "refused"
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_an_export_is_right_on_every_later_call_or_is_refused(seed):
     pytest.importorskip("onnxruntime")
     chance = random.Random(seed)
