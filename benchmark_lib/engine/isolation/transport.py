@@ -32,7 +32,7 @@ from .placeholders import Unsendable, UnsendableError
 from .registrations import find_registrations
 from .variables import apply_variables, find_variables
 from ..job import Job
-from ...model.private.reducers import OpDefinition, custom_op_source, custom_ops
+from ...model.private.reducers import OpDeclaration, OpDefinition, custom_op_source, custom_ops
 
 # %% ../../../nbs/engine/isolation/09_transport.ipynb #bc522536
 @dataclass(frozen=True)
@@ -141,11 +141,13 @@ def _pack_state(job: Job, folder: Path, loans: ExitStack | None) -> set[str]:
         if job.python:
             (folder / "state").write_bytes(pickle.dumps(None))
             return set()
+        declarations = []
         definitions = []
         for op in custom_ops().values():
             if is_user_function(custom_op_source(op)):
                 with suppress(Exception):  # the model may not use it, and if it does, the worker will miss it
                     definitions.append(dumps(OpDefinition(op), manifest))
+                    declarations.append(dumps(OpDeclaration(op), manifest))
         registrations = {}
         for name, register in find_registrations().items():
             with suppress(Exception):  # likewise
@@ -155,7 +157,7 @@ def _pack_state(job: Job, folder: Path, loans: ExitStack | None) -> set[str]:
             rng=torch.get_rng_state(),
             compiler_config=dumps(_compiler_config(), manifest),
             native_libraries=sorted(torch.ops.loaded_libraries),
-            custom_ops=definitions,
+            custom_ops=declarations + definitions,
             registrations=registrations,
             patches=find_patches(manifest),
             variables=find_variables(manifest),

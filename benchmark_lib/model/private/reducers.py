@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reduction', 'set_attributes', 'pickles_itself', 'python_hooks', 'reduce_module', 'is_parameter_subclass',
            'reduce_parameter', 'reduce_subclass', 'dynamo_context', 'reduce_compiled', 'custom_ops', 'custom_op_source',
-           'reduce_op', 'OpDefinition', 'untyped', 'typed']
+           'reduce_op', 'OpDeclaration', 'OpDefinition', 'untyped', 'typed']
 
 # %% ../../../nbs/model/private/02_reducers.ipynb #b151d2f0
 import inspect
@@ -154,19 +154,30 @@ def reduce_op(op: Any) -> Reduction | None:
     return (_op_named, (op.name,)) if isinstance(op, torch._ops._OpNamespace) else None
 
 
-def _define_op(namespace: str, name: str, schema: str, source: Any, tags: Any) -> Any:
-    return torch.library.CustomOpDef(namespace, name, schema, source, tags)
+def _declare_op(namespace: str, name: str, schema: str, tags: Any) -> Any:
+    return torch.library.CustomOpDef(namespace, name, schema, _declare_op, tags)  # its definition brings its source
 
 
-def _register_kernels(op: Any, state: tuple[dict[str | None, Any], dict[str, Any]]) -> None:
-    kernels, formulas = state
+def _define_op(name: str, kernels: dict[str | None, Any], functions: dict[str, Any]) -> Any:
+    op = _custom_op_named(name)
     for device_type, kernel in kernels.items():
         op.register_kernel(device_type)(kernel)
-    vars(op).update(formulas)
+    vars(op).update(functions)
+    return op
+
+
+class OpDeclaration:
+    "Unpickles as a new custom op that has only a schema. One op's code may name another, so all are declared first."
+
+    def __init__(self, op: Any) -> None:
+        self.op = op
+
+    def __reduce__(self) -> Reduction:
+        return _declare_op, (self.op._namespace, self.op._name, self.op._schema, self.op._tags)
 
 
 class OpDefinition:
-    "Unpickles as a new registration of a custom op."
+    "Gives a declared op its code, when it is unpickled."
 
     def __init__(self, op: Any) -> None:
         self.op = op
@@ -175,9 +186,8 @@ class OpDefinition:
         op = self.op
         wrapped = op._backend_fns.items()
         kernels = {kind: inspect.getclosurevars(inspect.unwrap(fn)).nonlocals["fn"] for kind, fn in wrapped}
-        formulas = {name: vars(op)[name] for name in ("_abstract_fn", "_backward_fn", "_setup_context_fn")}
-        arguments = (op._namespace, op._name, op._schema, op._init_fn, op._tags)
-        return _define_op, arguments, (kernels, formulas), None, None, _register_kernels
+        functions = {name: vars(op)[name] for name in ("_init_fn", "_abstract_fn", "_backward_fn", "_setup_context_fn")}
+        return _define_op, (op._qualname, kernels, functions)
 
 # %% ../../../nbs/model/private/02_reducers.ipynb #82ce2ce7
 def untyped(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype]:
