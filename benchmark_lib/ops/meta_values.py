@@ -6,11 +6,13 @@
 __all__ = ['steers', 'MetaValues']
 
 # %% ../../nbs/ops/03_meta_values.ipynb #d82ecedf
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -44,6 +46,7 @@ class _Shadows:
 
     def __init__(self) -> None:
         self.storages: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
+        self.held: Counter[str] = Counter()  # apart from `self`, which a finalizer must not keep alive
 
     def knows(self, tensor: Tensor) -> bool:
         if not tensor.is_meta:
@@ -62,12 +65,14 @@ class _Shadows:
     def has_room_for(self, tensor: Tensor) -> bool:
         if tensor.layout != torch.strided or tensor.numel() > _LARGEST_REAL:
             return False
-        return _is_integer(tensor) or sum(shadow.nbytes() for shadow in self.storages.values()) < _MOST_FLOAT_BYTES
+        return _is_integer(tensor) or self.held["bytes"] < _MOST_FLOAT_BYTES
 
     def keep(self, tensor: Tensor, values: Tensor) -> None:
         "Give a meta tensor that was just made its values."
         storage = tensor.untyped_storage()
         self.storages[storage] = torch.zeros(storage.nbytes(), dtype=torch.uint8, device=_CPU).untyped_storage()
+        self.held["bytes"] += storage.nbytes()
+        finalize(self.storages[storage], partial(self.held.subtract, bytes=storage.nbytes()))
         once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # it may be expanded
         self.real(tensor)[once].copy_(values[once])
 
@@ -155,6 +160,7 @@ def _follow(shadows: _Shadows, op: Op, output: Any) -> None:
     shadows.forget(written)
 
 # %% ../../nbs/ops/03_meta_values.ipynb #69ab5302
+_TAKES_LENGTHS_ON_CPU = ("aten::_pack_padded_sequence", "aten::_pack_padded_sequence_backward")
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -193,7 +199,7 @@ class MetaValues(Interceptor):
         on_meta = op
         if any(x.is_meta for x in given):
             # A tensor that stayed on the CPU, such as a parameter from `torch.Tensor(n)`, joins the others.
-            if any(not x.is_meta and x.dim() for x in given):
+            if any(not x.is_meta and x.dim() for x in given) and op.name not in _TAKES_LENGTHS_ON_CPU:
                 args, kwargs = map_tensors(self.shadows.on_meta, (op.args, op.kwargs))
                 on_meta = replace(op, args=args, kwargs=kwargs)
         elif op.kwargs.get("device") != _META:

@@ -6,113 +6,23 @@
 __all__ = ['predict_memory']
 
 # %% ../../nbs/ops/12_prediction.ipynb #3bdd3fb7
-import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import partial
-from typing import Any
-
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 
 from ..base.errors import UnsupportedDeviceError
 from ..base.notes import Note
 from ..base.units import MIB
 from ..data.metrics import MemoryRecord
-from ..model.patching import attributes_replaced
-from ..model.private.names import fused_attention
-from ..model.reach import named_modules
-from ..model.storages import stored_bytes
 from .chance import DRAWS, Draw
-from .formulas import operands
+from .cpu_paths import CpuPaths
 from .lifetimes import LiveTensors
 from .meta_values import MetaValues
+from .workspaces import Workspaces
 from ..runtimes.backend import Eager
 from ..step.step import Step
-from ..step.trace import Args, Interceptor, Observer, Op
 
 # %% ../../nbs/ops/12_prediction.ipynb #7ca61687
-def _attention(
-    plain: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    given = dict(zip(("attn_mask", "dropout_p", "is_causal"), args, strict=False)) | kwargs
-    mask = given.get("attn_mask")
-    needs_mask_gradient = mask is not None and mask.requires_grad
-    if given.get("dropout_p") or query.dim() != 4 or value.size(-1) != query.size(-1) or needs_mask_gradient:
-        return plain(query, key, value, *args, **kwargs)
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.empty(mask.shape, dtype=query.dtype, device="meta")
-    return fused_attention(query, key, value, mask)
-
-
-class _FusedAttention(Interceptor):
-    "Sees the function however it was imported, but not inside another of torch's functions, which looks it up by name."
-
-    def __init__(self) -> None:
-        self.plain = F.scaled_dot_product_attention
-        self.fused = partial(_attention, self.plain)
-
-    def intercepting(self) -> AbstractContextManager[object]:
-        return attributes_replaced(F, scaled_dot_product_attention=self.fused)
-
-    def run_function(self, proceed: Callable[..., Any], function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-        return proceed(self.fused if function is self.plain else function, args, kwargs)
-
-# %% ../../nbs/ops/12_prediction.ipynb #c19650dd
-def _scores_bytes(module: object, query: Tensor, key: Tensor) -> int:
-    if not isinstance(module, nn.MultiheadAttention) or module.training or torch.is_grad_enabled():
-        return 0
-    is_usual = module.batch_first and module.in_proj_bias is not None and module.num_heads % 2 == 0
-    if not (is_usual and query.shape == key.shape and torch.backends.mha.get_fastpath_enabled()):
-        return 0
-    return query.nbytes // query.size(-1) * key.size(-2)
-
-# %% ../../nbs/ops/12_prediction.ipynb #71e21359
-_SMALL_IMAGE = 20_480  # elements, up to which torch unfolds a single image instead
-_COLOURS = 3  # channels, up to which an image is not copied
-
-
-def _blocked_bytes(image: Tensor) -> int:
-    lanes = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
-    channels = image.size(1)
-    return image.nbytes // max(channels, 1) * lanes * math.ceil(channels / lanes)
-
-
-def _convolution_workspace_bytes(image: Tensor, weight: Tensor, groups: int, output: Tensor) -> int:
-    if len(image) == 1 and groups == 1 and max(weight.shape[2:]) <= 3 and image.numel() <= _SMALL_IMAGE:
-        is_pointwise = weight[0, 0].numel() == 1
-        return 0 if is_pointwise else weight[0].numel() * output[0, 0].numel() * output.element_size()
-    is_depthwise = groups == image.size(1) == output.size(1)
-    if groups > 1 and not is_depthwise:
-        return max(image.nbytes + weight.nbytes, output.nbytes)
-    is_read_as_it_is = groups == 1 and image.size(1) <= _COLOURS
-    image_bytes = 0 if is_read_as_it_is else _blocked_bytes(image)
-    # The blocked image is freed before the blocked result is copied into the output.
-    return _blocked_bytes(output) + max(image_bytes + weight.nbytes - output.nbytes, 0)
-
-
-class _Workspaces(Observer):
-    "What each op would hold beyond its operands and its output."
-
-    def __init__(self, model: object) -> None:
-        self.modules = named_modules(model)
-        self.sizes_bytes: list[int] = []
-
-    def after_op(self, op: Op) -> None:
-        self.sizes_bytes.append(self._workspace_bytes(op))
-
-    def _workspace_bytes(self, op: Op) -> int:
-        if op.name == "aten::_scaled_dot_product_flash_attention_for_cpu":
-            return _scores_bytes(self.modules.get(op.site.module), op.args[0], op.args[1])
-        if op.name == "aten::convolution_backward":
-            return stored_bytes(op.args[:2]) + stored_bytes(operands([op.output])[-2:])
-        if op.name == "aten::convolution":
-            return _convolution_workspace_bytes(op.args[0], op.args[1], op.args[-1], op.output)
-        return 0
-
-# %% ../../nbs/ops/12_prediction.ipynb #f60789f1
 _PREDICTED = Note(
     "A prediction from shapes, since the model is on the meta device. It follows the CPU's kernels; an accelerator's "
     "workspaces, cache and context are not in it.",
@@ -125,8 +35,8 @@ def _predict_draw(step: Step, draw: Draw) -> MemoryRecord:
     values = MetaValues()
     call = step.work.bind(values.with_values(step.sample))
     account = LiveTensors(step)
-    workspaces = _Workspaces(step.model)
-    account.follow(call, [workspaces], interceptors=[_FusedAttention(), draw, values])
+    workspaces = Workspaces()
+    account.follow(call, [workspaces], interceptors=[CpuPaths(), draw, values])
     call_bytes = float(np.max(account.by_kind().sum(axis=1) + (workspaces.sizes_bytes or [0])))
     return MemoryRecord(
         peak_mib=(account.resident.total() + call_bytes) / MIB,

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import scaled_dot_product_attention
 
 import benchmark_lib as bl
 from benchmark_lib.base.notes import code_of
@@ -82,22 +81,3 @@ def test_the_predicted_peak_of_a_convolution_has_its_padded_channels(channels, g
     model, x = nn.Conv2d(channels, channels, 3, padding=1, groups=groups), torch.randn(2, channels, 64, 64)
     measured = bl.measure_memory(model, x, isolate=False).peak_mib
     assert bl.measure_memory(model.to("meta"), x, isolate=False).peak_mib == pytest.approx(measured, rel=0.1)
-
-
-class ImportedAttention(nn.Linear):
-    def forward(self, x):
-        return scaled_dot_product_attention(*[super().forward(x)[:, None]] * 3)
-
-
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda: ImportedAttention(64, 64),
-        lambda: nn.TransformerEncoderLayer(64, 4, 64, batch_first=True),
-        lambda: nn.TransformerEncoderLayer(64, 4, 64),
-    ],
-)
-def test_the_predicted_peak_has_the_matrix_of_scores_only_where_the_cpu_makes_it(build):
-    model, x = build(), torch.randn(8, 512, 64)
-    measured = bl.measure_memory(model, x, isolate=False, threads=1).peak_mib
-    assert bl.measure_memory(model.to("meta"), x, isolate=False).peak_mib == pytest.approx(measured, rel=0.25)

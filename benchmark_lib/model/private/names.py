@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['HIDDEN_SWITCHES', 'tensor_tables', 'every_child', 'forward_hooks', 'hookless_twin', 'write_count', 'coo_parts',
-           'fused_attention', 'script_class_name', 'declared_op_name', 'schema_arguments', 'cudnn_version',
-           'is_in_bad_fork', 'next_node_number', 'running_node', 'profiler_is_running', 'ops_unrecorded',
-           'ops_unwatched', 'DispatchMode', 'dynamo_counts', 'dynamo_backend', 'inductor_modes', 'is_compiled']
+           'script_class_name', 'declared_op_name', 'schema_arguments', 'cudnn_version', 'is_in_bad_fork',
+           'next_node_number', 'running_node', 'profiler_is_running', 'ops_unrecorded', 'ops_unwatched', 'DispatchMode',
+           'dynamo_counts', 'dynamo_backend', 'inductor_modes', 'is_compiled']
 
 # %% ../../../nbs/model/private/00_names.ipynb #bcbaac1b
 import sys
@@ -51,11 +51,6 @@ def write_count(tensor: Tensor) -> int:
 def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     "The indices and values of a sparse tensor. The public accessors refuse one that is not coalesced."
     return tensor._indices(), tensor._values()
-
-
-def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Any:
-    "Attention by the CPU's fused kernel, whose meta version makes the same tensors."
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask)[0]
 
 
 def script_class_name(value: Any) -> str:
