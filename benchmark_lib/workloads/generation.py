@@ -72,6 +72,45 @@ def _sequences_in(output: Any) -> Any:
     return getattr(output, "sequences", output)
 
 
+_GUESSING = ("prompt_lookup_num_tokens", "assistant_model", "assistant_early_exit")
+
+
+class _Tokens:
+    "Counts the new tokens of one call, as a logits processor or as a streamer, and marks the first."
+
+    def __init__(self, wanted: int, phases: Phases, streamer: Any) -> None:
+        self.wanted = wanted
+        self.phases = phases
+        self.streamer = streamer  # the user's own
+        self.count = 0
+        self.has_prompt = False
+
+    def _add(self, count: int) -> None:
+        if not self.count:
+            self.phases.end_phase()
+        elif self.count >= self.wanted:
+            raise UnsupportedDeviceError(
+                "`generate` starts over, as for a new segment, or drafts tokens in a way of its own, so its work is "
+                "not fixed. To time it whole, measure a function that calls it."
+            )
+        self.count += count
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        self._add(1)
+        return scores
+
+    def put(self, ids: Tensor) -> None:
+        if self.has_prompt:
+            self._add(ids.numel())
+        self.has_prompt = True
+        if self.streamer:
+            self.streamer.put(ids)
+
+    def end(self) -> None:
+        if self.streamer:
+            self.streamer.end()
+
+# %% ../../nbs/workloads/04_generation.ipynb #cfc035fa
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _GenerationWork(Work):
     new_tokens: int
@@ -89,37 +128,27 @@ class _GenerationWork(Work):
         forward = self.forward or model.forward
         is_random = _setting("do_sample", model, sample)
         sequences = _setting("num_return_sequences", model, sample) or 1  # for each prompt
-        tokens = 0
+        guesses = any(_setting(name, model, sample) is not None for name in _GUESSING)
         replaced = {"forward": forward, "generation_config": _without_endings(_config_of(model, Inputs()))}
         own_processors = keywords.pop("logits_processor", None) or ()
 
-        def on_token(ids: Tensor, scores: Tensor) -> Tensor:
-            nonlocal tokens
-            tokens += 1
-            if tokens == 1:
-                self.phases.end_phase()
-            elif tokens > self.new_tokens:
-                raise UnsupportedDeviceError(
-                    "`generate` starts over, as for a new segment, or guesses tokens ahead, so its work is not fixed. "
-                    "To time it whole, measure a function that calls it."
-                )
-            return scores
-
         def generate() -> object:
-            nonlocal tokens
-            tokens = 0
+            tokens = _Tokens(self.new_tokens, self.phases, keywords.get("streamer"))
+            counting: dict[str, Any] = {"logits_processor": [*own_processors, tokens]}
+            if guesses:
+                counting = {"logits_processor": [*own_processors], "streamer": tokens}
             if is_random:
                 seed_generators(self.device)
             self.phases.begin()
             with self.autocast(), attributes_replaced(model, **replaced):
-                output = model.generate(*sample.args, **keywords, logits_processor=[*own_processors, on_token])
+                output = model.generate(*sample.args, **keywords | counting)
             self.phases.end_phase()
-            if tokens != self.new_tokens:
-                raise BenchmarkError(f"`generate` made {tokens} tokens where {self.new_tokens} were asked for.")
+            if tokens.count < self.new_tokens:
+                raise BenchmarkError(f"`generate` made {tokens.count} tokens where {self.new_tokens} were asked for.")
             if not self.phases.is_timing:
                 self.latest["cache_bytes"] = stored_bytes(reachable_tensors(caches_in(output)))
                 self.latest["tokens"] = self.new_tokens * sequences
-            return _sequences_in(output)[..., -self.new_tokens :]
+            return _sequences_in(output)[..., -tokens.count :][..., : self.new_tokens]  # the last guess may run over
 
         return generate
 

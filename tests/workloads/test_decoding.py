@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import benchmark_lib as bl
+from benchmark_lib.step.step import Step
 
 transformers = pytest.importorskip("transformers")
 OPTIONS = {"workload": bl.Generation(4), "devices": "cpu", "warmup": 0, "steps": 2, "isolate": False}
@@ -28,6 +29,16 @@ def test_a_setting_is_obeyed_in_the_sample_and_in_the_config(setting):
     )
     assert in_config.compute.macs == in_sample.compute.macs > greedy.compute.macs
     assert greedy.environment["version.transformers"] == transformers.__version__
+
+
+@pytest.mark.parametrize("how", ["prompt_lookup_num_tokens", "assistant_model"])
+def test_guessing_ahead_gives_the_tokens_of_plain_decoding(how):
+    model = gpt().eval()
+    guessing = {"input_ids": IDS.repeat(1, 3), how: 3 if how.startswith("prompt") else gpt().eval()}
+    plain = Step.of(model, IDS.repeat(1, 3), workload=bl.Generation(4)).call()
+    assert torch.equal(Step.of(model, guessing, workload=bl.Generation(4)).call(), plain)
+    speed = bl.benchmark(model, guessing, metrics="speed", strict=True, **OPTIONS).speed["cpu"]
+    assert speed.tokens_per_s == pytest.approx(4e3 / speed.mean_ms) and 0 < speed.ttft_ms < speed.p50_ms
 
 
 def test_token_zero_is_no_padding_and_a_length_in_the_config_is_not_warned_of(caplog, monkeypatch):
