@@ -6,6 +6,8 @@
 __all__ = ['full_batches', 'closed_loop_of', 'open_loop_of', 'driver_of']
 
 # %% ../../nbs/ops/17_driving.ipynb #ba96f127
+import math
+
 from ..model.feeding import Feed
 from .batch import batch_dim
 from ..step.closed_loop import ClosedLoop
@@ -23,13 +25,17 @@ def _request_kinds(step: Step, arrivals: Arrivals) -> list[int]:
     return kinds_by_shape([feed.sample for feed in step.feeds])
 
 
+_KEPT_BATCHES_BYTES = 2**28  # a full batch of each of many lengths would take more memory than the model
+
+
 def full_batches(step: Step, every_size: bool = False) -> tuple[Feed, ...]:
     "The batches that the step's driver can make of its samples, if it joins any."
     arrivals = step.options.setup.workload.arrivals
     if arrivals is None or arrivals.max_batch == 1:
         return ()
     samples = [feed.sample for feed in step.feeds]
-    batches = example_batches(samples, _request_kinds(step, arrivals), arrivals.max_batch, every_size)
+    most_bytes = math.inf if every_size else _KEPT_BATCHES_BYTES
+    batches = example_batches(samples, _request_kinds(step, arrivals), arrivals.max_batch, every_size, most_bytes)
     return tuple(Feed(batch) for batch in batches)
 
 # %% ../../nbs/ops/17_driving.ipynb #5070d05c
