@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['imported_names', 'imported_user_modules', 'captured', 'attributes_of', 'slots_of', 'is_cached_function',
            'function_of', 'reachable', 'reachable_tensors', 'root_modules', 'count_parameter_tensors', 'name_of_model',
-           'named_modules']
+           'named_modules', 'compiled_parts']
 
 # %% ../../nbs/model/00_reach.ipynb #c52b23e8
 import dis
@@ -24,7 +24,7 @@ from weakref import ProxyTypes
 from torch import Tensor, nn
 
 from ..base.origins import is_user_function, is_user_module
-from .private.names import forward_hooks, tensor_tables
+from .private.names import forward_hooks, is_compiled, tensor_tables
 from .private.torchscript import is_script, script_attributes, script_method_owner
 
 # %% ../../nbs/model/00_reach.ipynb #c576af58
@@ -231,3 +231,13 @@ def named_modules(model: object) -> dict[str, nn.Module]:
         return {}
     top = roots[0] if len(roots) == 1 else nn.ModuleList(roots)
     return dict(top.named_modules())
+
+
+def compiled_parts(model: object) -> tuple[str, ...]:
+    "The names of the modules that the user compiled. The empty name also stands for a compiled function that it calls."
+    modules = named_modules(model)
+    names = [name for name, module in modules.items() if is_compiled(module) or is_compiled(module.forward)]
+    functions = (value for value in reachable(model) if isinstance(value, FunctionType))
+    if is_compiled(model) or (not names and any(map(is_compiled, functions))):
+        return ("",)
+    return tuple(names)

@@ -167,6 +167,19 @@ class ModuleStopwatch(Stopwatch):
             own_ms[stack[-1]] += end_ms - start_ms
         return dict(own_ms)
 
+    def watching_ms(self, inside_ms: float, outside_ms: float) -> dict[str, float]:
+        "What watching adds to each module's own time, if each call adds the one to itself and the other to its caller."
+        stack = [""]
+        added_ms: dict[str, float] = defaultdict(float)
+        for name in self._names:
+            if name is None:
+                stack.pop()
+            else:
+                added_ms[stack[-1]] += outside_ms
+                added_ms[name] += inside_ms
+                stack.append(name)
+        return dict(added_ms)
+
     def spans(self) -> tuple[ModuleSpan, ...]:
         "Each call of each module, with parents before their children."
         opened: list[tuple[str, float]] = []

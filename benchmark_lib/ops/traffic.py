@@ -22,12 +22,18 @@ from ..step.step import Step
 from ..step.trace import ModuleStack, Observer, Op, Site, fresh_call, trace
 
 # %% ../../nbs/ops/14_traffic.ipynb #8a00e60c
-_LOOKUP = re.compile(r"\w+::_?(embedding(_bag\w*|_byte)?|(unsafe_)?index|index_select|gather|take)")
+_LOOKUP = re.compile(r"\w+::_?(embedding(_byte|_4bit)?|(unsafe_)?index|index_select|gather|take)")
+_BAG = re.compile(r"\w+::_?embedding_bag(_forward_only|_(byte|[24]bit)(_rowwise_offsets)?)?")
 _SCATTER = re.compile(r"aten::_?(index_(put|copy|add|fill)\w*|scatter\w*|put)_")
 _WRITES_ONLY = re.compile(r"aten::(copy_|fill_|zero_|normal_|uniform_|bernoulli_|\w+_like|new_\w+)")
 _IDLE = re.compile(
     r"aten::(\w*empty\w*|_unsafe_view|unsafe_split\w*|set_|resize_|_?(is|sym)_\w+|_nested_tensor_\w*size)"
 )
+
+
+def _bag_rows_bytes(table: Tensor, indices: Tensor) -> int:
+    "The rows that bags read. One that comes up twice may still be in the cache."
+    return stored_bytes([table]) * min(indices.numel(), len(table)) // max(len(table), 1)
 
 
 def traffic(op: Op) -> tuple[list[Tensor], int]:
@@ -40,6 +46,8 @@ def traffic(op: Op) -> tuple[list[Tensor], int]:
         return read[1:], stored_bytes(read[-1:])
     written = op.args[0] if op.output is None and op.name.endswith("_") else op.output
     written_bytes = stored_bytes(operands([written]))
+    if _BAG.fullmatch(op.name):
+        return read[1:], _bag_rows_bytes(read[0], op.args[1]) + written_bytes
     if _LOOKUP.fullmatch(op.name):
         return read[1:], 2 * written_bytes
     if _WRITES_ONLY.fullmatch(op.name):
@@ -62,6 +70,7 @@ class OpCost:
     dtype: str = "float32"  # of its arithmetic
     waits: bool = False  # for an accelerator to finish
     is_counted: bool = True  # False if it may have more MACs than those
+    is_channels_last: bool = False  # in its output
 
 
 def _arithmetic(name: str, read: list[Tensor], kinds_in_tf32: set[str]) -> str:
@@ -78,6 +87,11 @@ def _arithmetic(name: str, read: list[Tensor], kinds_in_tf32: set[str]) -> str:
     if dtype == torch.float32 and kind in kinds_in_tf32:
         return "tf32"
     return str(dtype).removeprefix("torch.")
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    is_image = tensor.layout == torch.strided and not tensor.is_nested and tensor.dim() in (4, 5)
+    return is_image and tensor.stride(1) == 1
 
 
 def _waits(op: Op) -> bool:
@@ -111,6 +125,7 @@ class Census(Observer):
             dtype=_arithmetic(op.name, read, self._kinds_in_tf32),
             waits=_waits(op),
             is_counted=is_counted,
+            is_channels_last=any(map(_is_channels_last, op.outputs()[:1])),
         )
         self.ops.append(cost)
         self._macs_before = self.counter.macs

@@ -64,6 +64,21 @@ def test_views(profile, tmp_path):
     assert len(inner) == 6 and all(0 <= event["ts"] <= whole["dur"] - event["dur"] for event in inner)
 
 
+def test_the_cost_of_watching_is_in_no_modules_time():
+    model = nn.Sequential(*[nn.Sequential(*[nn.Identity() for _ in range(8)]) for _ in range(2)])
+    profile = bl.profile_layers(model, torch.ones(1), isolate=False, steps=25, warmup=1)
+    times_ms = profile.to_dataframe()["time_ms"]
+    assert times_ms.min() >= 0 and times_ms.sum() < 2 * profile.latency_ms
+
+
+@pytest.mark.parametrize("wrap", [lambda body: body, lambda body: nn.Sequential(body, nn.Tanh())])
+def test_the_costliest_of_many_children_has_a_row(wrap):
+    body = nn.Sequential(*[kind() for _ in range(60) for kind in (nn.ReLU, nn.Tanh)])
+    body.add_module("head", nn.Linear(4, 10_000))
+    shown = repr(bl.profile_layers(wrap(body), torch.ones(4), isolate=False, **FEW))
+    assert "head (Linear)" in shown and len(shown.splitlines()) < 60
+
+
 def test_it_runs_in_the_worker():
     with pytest.raises(bl.BenchmarkError, match="SIGSEGV") as raised:
         bl.profile_layers(segfault, ())

@@ -11,9 +11,11 @@ import benchmark_lib as bl
 from benchmark_lib.base.notes import code_of
 from benchmark_lib.cli.commands import main
 from benchmark_lib.model.private.products import float8_product, integer_product
-from benchmark_lib.ops.traffic import OpCost
+from benchmark_lib.model.reach import compiled_parts
+from benchmark_lib.ops.traffic import OpCost, take_census
 from benchmark_lib.questions.diagnose.findings import Evidence, Timed, findings_from
 from benchmark_lib.questions.diagnose.rows import OUTSIDE
+from benchmark_lib.step.step import Step
 from benchmark_lib.step.trace import Site
 
 MIB = 2**20
@@ -115,6 +117,37 @@ def timed(name, time_ms, floor_ms, bound, phase="forward", **figures):
 def test_each_cause_has_its_finding(op, evidence, code, names):
     first = findings_from(Evidence([timed("mm", 50, 35, "compute"), op], 100, **evidence))[0]
     assert first.code == code and all(name in first for name in names)
+
+
+@pytest.mark.parametrize("bound", ["overhead", "memory"])
+@pytest.mark.parametrize(("compiled", "is_advised"), [((), True), (("bl",), True), (("block",), False), (("",), False)])
+def test_compiling_is_advised_only_for_what_is_not_compiled(bound, compiled, is_advised):
+    (finding,) = findings_from(Evidence([timed("add", 100, 50, bound)], 100, compiled=compiled))
+    assert ('backend="compile"' in finding) == is_advised
+
+
+def test_compiled_parts_are_found_wherever_they_are():
+    function = torch.compile(torch.neg, backend="eager")
+    in_place = mlp()
+    in_place[0].compile(backend="eager")
+    whole = torch.compile(mlp(), backend="eager")
+    found = [compiled_parts(model) for model in (mlp(), whole, in_place, lambda x: function(x))]
+    assert found == [(), ("",), ("0",), ("",)]
+
+
+def test_nothing_that_the_model_does_already_is_advised():
+    fused = timed("_fused_adamw_", 100, 10, "memory", "optimizer")
+    channels_last = timed("max_pool2d", 100, 5, "memory", is_channels_last=True)
+    quantized = timed("mv", 100, 50, "memory", macs=1, dtype="int8")
+    for op, advice in ((fused, "fused=True"), (channels_last, "channels-last"), (quantized, "INT8")):
+        assert advice not in " ".join(findings_from(Evidence([op], 100)))
+
+
+@pytest.mark.parametrize("mode", ["sum", "max"])
+@pytest.mark.parametrize(("indices", "rows"), [(torch.arange(400), 400), (torch.arange(3000) % 1000, 1000)])
+def test_a_bag_moves_the_rows_that_it_adds_up(mode, indices, rows):
+    census = take_census(Step.of(nn.EmbeddingBag(1000, 512, mode=mode), indices.view(2, -1)))
+    assert sum(op.moved_bytes for op in census.ops) == pytest.approx(rows * 512 * 4, rel=0.05)
 
 
 def test_a_diagnosis_is_saved_shown_and_given_by_the_command(tmp_path, capfd):

@@ -13,9 +13,8 @@ from dataclasses import dataclass
 import torch
 
 from ...base.notes import Note
-from ...model.private.names import is_compiled
 from ...model.private.torchscript import is_script
-from ...model.reach import named_modules
+from ...model.reach import compiled_parts, named_modules
 from ...model.storages import stored_bytes
 from ...model.weights import weights_of
 from ...ops.traffic import Census, OpCost, take_census
@@ -97,7 +96,7 @@ def _timing_notes(step: Step, census: Census, shares: Shares, machine_speed: flo
         text = "The floor is a lower bound: it leaves out the kernels that bypass torch's dispatcher."
         yield Note(text, "raw_kernels", "wrong")
     parts = [step.model, *named_modules(step.model).values()]
-    if any(map(is_compiled, parts)):
+    if compiled_parts(step.model):
         text = "Compiled parts ran eagerly, so this is the diagnosis of the model without its compiler."
         yield Note(text, "ran_eagerly")
     if any(map(is_script, parts)):
@@ -153,7 +152,15 @@ class Diagnosing(Metric):
             peak = at_the_peak(step, len(census.ops))
         fault_ms = rounds.faults * ceilings.page_fault_us / 1e3 if ceilings.page_fault_us > 0 else 0
         evidence = Evidence(
-            timed, latency_ms, shares.outside_ms, rounds.faults, fault_ms, fewer, device.kind, step.work.trains
+            timed,
+            latency_ms,
+            shares.outside_ms,
+            rounds.faults,
+            fault_ms,
+            fewer,
+            device.kind,
+            step.work.trains,
+            compiled_parts(step.model),
         )
         rows = _rows(timed, shares.outside_ms)
         lower_bounds: tuple[str, ...] = ()

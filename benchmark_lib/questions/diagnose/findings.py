@@ -73,6 +73,7 @@ class Evidence:
     fewer_threads: tuple[int, float] = (0, 0.0)  # the best count, and the share of the latency that it saves
     device: str = "cpu"  # its kind
     trains: bool = False
+    compiled: tuple[str, ...] = ()  # the modules that the user compiled, whose ops ran eagerly here
 
     def claim(self, fits: Callable[[Timed], object]) -> tuple[list[Timed], float]:
         "Take the ops that fit, and give them with their time."
@@ -83,6 +84,20 @@ class Evidence:
     def share(self, time_ms: float) -> str:
         "That time, in words."
         return f"{min(time_ms / self.latency_ms, 1):.0%} of the time"
+
+
+def _is_compiled(found: Evidence, ops: Sequence[Timed]) -> bool:
+    "Whether most of the time of those ops is in modules that the user compiled."
+    prefixes = tuple(f"{name}." if name else "" for name in found.compiled)
+    inside_ms = sum(one.time_ms for one in ops if f"{one.op.site.module}.".startswith(prefixes))
+    return "" in prefixes or inside_ms > sum(one.time_ms for one in ops) / 2
+
+
+def _advice(found: Evidence, ops: Sequence[Timed], remedy: str) -> str:
+    "What to try for ops that a compiler would also help."
+    if _is_compiled(found, ops):
+        return f"Your compiler was off here, and may cure that already. If not, try {remedy}."
+    return f'Try `backend="compile"`, or {remedy}.'
 
 
 def _costliest(ops: Sequence[Timed]) -> str:
@@ -125,12 +140,11 @@ def _page_faults(found: Evidence) -> Iterator[Finding]:
 def _overhead(found: Evidence) -> Iterator[Finding]:
     python_ms = min(found.outside_ms, _PYTHON_MS * len(found.ops))
     ops, time_ms = found.claim(lambda one: one.bound == "overhead")
-    backend = "cuda_graph" if found.device == "cuda" and not found.trains else "compile"
+    advice = _advice(found, ops, "a larger batch")
+    if found.device == "cuda" and not found.trains:
+        advice = 'Try `backend="cuda_graph"`, or a larger batch.'
     small_ops = "1 small op" if len(ops) == 1 else f"{len(ops):,} small ops"
-    text = (
-        f"Dispatch takes {found.share(time_ms + python_ms)}, across {small_ops}. "
-        f'Try `backend="{backend}"`, or a larger batch.'
-    )
+    text = f"Dispatch takes {found.share(time_ms + python_ms)}, across {small_ops}. {advice}"
     yield time_ms + python_ms, Note(text, "dispatch")
     text = (
         f"Work outside torch's ops takes {found.share(found.outside_ms - python_ms)}: Python, another library or a "
@@ -156,15 +170,21 @@ def _copies(found: Evidence) -> Iterator[Finding]:
         remedy = "converting the weights once" if is_casting else "keeping one layout and dtype throughout"
         text = (
             f"Copies and layout changes take {found.share(time_ms)}, chiefly {_costliest(ops)}. "
-            f'Try {remedy}, or `backend="compile"`.'
+            f"{_advice(found, ops, remedy)}"
         )
         yield time_ms, Note(text, "copies")
 
 
-def _remedy_for_slow(site: Site) -> str:
-    if site.phase == "optimizer":
+def _is_unfused_update(op: OpCost) -> bool:
+    return op.site.phase == "optimizer" and "_fused_" not in op.site.name
+
+
+def _remedy_for_slow(op: OpCost) -> str:
+    if _is_unfused_update(op):
         return _FUSED_OPTIMIZER
-    return "the channels-last memory format" if re.search("conv|pool|batch_norm", site.name) else "another dtype"
+    if re.search("conv|pool|batch_norm", op.site.name) and not op.is_channels_last:
+        return "the channels-last memory format"
+    return "another dtype"
 
 
 def _slow_kernels(found: Evidence) -> Iterator[Finding]:
@@ -176,34 +196,36 @@ def _slow_kernels(found: Evidence) -> Iterator[Finding]:
             text = (
                 f"A slow kernel, {_costliest(ops)}, takes {found.share(time_ms)}, which is "
                 f"{time_ms / floors_ms[name]:.0f} times its floor. "
-                f'Try {_remedy_for_slow(ops[0].op.site)}, or `backend="compile"`.'
+                f"{_advice(found, ops, _remedy_for_slow(ops[0].op))}"
             )
             yield time_ms - floors_ms[name], Note(text, "slow_kernel")
 
 
-def _bandwidth_of(
-    found: Evidence, fits: Callable[[OpCost], object], what: str, remedy: str, code: str
-) -> Iterator[Finding]:
-    ops, time_ms = found.claim(lambda one: one.bound == "memory" and fits(one.op))
+def _bandwidth_of(found: Evidence, ops: Sequence[Timed], what: str, advice: str, code: str) -> Iterator[Finding]:
     if ops:
+        time_ms = sum(one.time_ms for one in ops)
         moved = format_bytes(sum(one.op.moved_bytes for one in ops))
         text = (
-            f"Memory bandwidth bounds {found.share(time_ms)}: {what} move {moved}, chiefly {_costliest(ops)}. "
-            f"Try {remedy}."
+            f"Memory bandwidth bounds {found.share(time_ms)}: {what} move {moved}, chiefly {_costliest(ops)}. {advice}"
         )
         yield time_ms - found.fault_ms, Note(text, code)
 
 
+def _remedy_for_thin(ops: Sequence[Timed]) -> str:
+    dtypes = {one.op.dtype for one in ops}
+    if dtypes & {"float64", "float32", "tf32"}:
+        return "a larger batch, or weights in INT8 or bf16"
+    return "a larger batch, or weights in INT8" if dtypes & {"float16", "bfloat16"} else "a larger batch"
+
+
 def _bandwidth(found: Evidence) -> Iterator[Finding]:
-    what = "the optimizer's ops"
-    yield from _bandwidth_of(
-        found, lambda op: op.site.phase == "optimizer", what, _FUSED_OPTIMIZER, "unfused_optimizer"
-    )
-    what = "matrix products with little arithmetic"
-    remedy = "a larger batch, or weights in INT8 or bf16"
-    yield from _bandwidth_of(found, lambda op: op.macs, what, remedy, "thin_products")
-    remedy = '`backend="compile"`, which fuses them, or a smaller dtype'
-    yield from _bandwidth_of(found, lambda op: True, "ops without MACs", remedy, "unfused_ops")
+    ops, _ = found.claim(lambda one: one.bound == "memory" and _is_unfused_update(one.op))
+    yield from _bandwidth_of(found, ops, "the optimizer's ops", f"Try {_FUSED_OPTIMIZER}.", "unfused_optimizer")
+    ops, _ = found.claim(lambda one: one.bound == "memory" and one.op.macs)
+    advice = f"Try {_remedy_for_thin(ops)}."
+    yield from _bandwidth_of(found, ops, "matrix products with little arithmetic", advice, "thin_products")
+    ops, _ = found.claim(lambda one: one.bound == "memory" and one.op.site.phase != "optimizer")
+    yield from _bandwidth_of(found, ops, "ops without MACs", _advice(found, ops, "a smaller dtype"), "unfused_ops")
 
 # %% ../../../nbs/questions/diagnose/04_findings.ipynb #5d327441
 _RULES = (_threads, _waits, _page_faults, _overhead, _unknown_kernels, _copies, _slow_kernels, _bandwidth)

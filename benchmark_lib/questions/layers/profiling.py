@@ -12,11 +12,13 @@ from collections.abc import Iterator, Mapping
 from math import nan
 from typing import TypeVar
 
+from torch import nn
+
 from ...base.notes import Note
+from ...devices.device import Device
 from ...model.inputs import describe_tensor, tensors_in
-from ...model.private.names import is_compiled
 from ...model.private.torchscript import is_script
-from ...model.reach import name_of_model
+from ...model.reach import compiled_parts, name_of_model
 from ...model.storages import stored_bytes
 from ...model.weights import weights_of
 from ...ops.counting import Counted, MacCounter, count_macs
@@ -90,6 +92,32 @@ def _mean_own_ms(calls: list[ModuleStopwatch]) -> dict[str, float]:
             mean_ms[name] += own_ms / len(calls)
     return mean_ms
 
+# %% ../../../nbs/questions/layers/04_profiling.ipynb #5ab002eb
+_EMPTY_MODULES = 32
+_COLD_HOOKS = 8  # times their cost at best; between real kernels, or on a busy machine, they take several times that
+
+
+def _cost_of_watching_ms(device: Device) -> tuple[float, float]:
+    "The least that it adds to a module's own time, and to its caller's, at each call."
+    chain = nn.Sequential(*[nn.Identity() for _ in range(_EMPTY_MODULES)])
+    calls = [ModuleStopwatch(device) for _ in range(3)]
+    for call in calls:
+        trace(lambda: chain.forward(None), [call], modules=ModuleStack(chain, hooks=True))
+    own_ms = min(calls, key=ModuleStopwatch.length_ms).own_ms()
+    outside_ms = own_ms.pop("")
+    return sum(own_ms.values()) / _EMPTY_MODULES, outside_ms / _EMPTY_MODULES
+
+
+def _without_watching(times_ms: dict[str, float], call: ModuleStopwatch, latency_ms: float) -> dict[str, float]:
+    added_ms = call.watching_ms(*_cost_of_watching_ms(call.device))
+    for factor in (1, _COLD_HOOKS):  # what is sure goes first
+        doubtful_ms = {name: min(factor * added_ms.get(name, 0.0), time_ms) for name, time_ms in times_ms.items()}
+        excess_ms = sum(times_ms.values()) - latency_ms
+        if excess_ms > 0 and any(doubtful_ms.values()):
+            share = min(excess_ms / sum(doubtful_ms.values()), 1)
+            times_ms = {name: time_ms - share * doubtful_ms[name] for name, time_ms in times_ms.items()}
+    return times_ms
+
 # %% ../../../nbs/questions/layers/04_profiling.ipynb #3e29177f
 _DISTORTED = 0.15  # of the latency
 
@@ -113,7 +141,7 @@ def _timing_notes(step: Step, stack: ModuleStack, traced_share: float) -> Iterat
         text = "Profiling changed the path taken: with hooks on its modules, the model ran other ops."
         yield Note(text, "hooks_changed_path")
     everything = [step.model, *stack.modules.values()]
-    if any(map(is_compiled, everything)):
+    if compiled_parts(step.model):
         yield Note("Profiling changed the path taken: compiled parts ran eagerly.", "ran_eagerly")
     if any(map(is_script, everything)):
         text = "TorchScript takes no hooks, so the MACs and time of a script module are charged to its caller."
@@ -187,7 +215,11 @@ class Layers(Metric):
         if counted.draw.tosses_coins:
             text = "The model's path may vary at random. The calls and MACs are those of one seeded draw."
             notes.append(Note(text, "one_draw"))
-        times_ms = _mean_own_ms(calls)
+        watched_ms = _mean_own_ms(calls)
+        times_ms = _without_watching(watched_ms, calls[0], latency_ms)
+        if sum(watched_ms.values()) > 2 * sum(times_ms.values()):
+            text = "Watching the modules took longer than running them. That was taken out, so short times are rough."
+            notes.append(Note(text, "watching_removed"))
         notes += _timing_notes(step, stack, sum(times_ms.values()) / latency_ms)
         return LayerProfile(
             device=step.work.device.name,

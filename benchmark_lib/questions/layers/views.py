@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...base.report import Remark, Report, Table, shortened
 from ...base.units import format_count, format_ms, format_share
-from .tree import Branch, cost_of, opened, tree_of, walk
+from .tree import Branch, cost_of, narrowed, opened, tree_of, walk
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,9 +45,10 @@ def _row(path: tuple[Branch, ...]) -> list[str]:
 
 def summarize_layers(profile: "LayerProfile") -> Report:
     "The report of a layer profile."
-    root = tree_of(profile.layers)
+    whole = tree_of(profile.layers)
+    root = narrowed(whole, whole)
     is_open = opened(root, _MOST_ROWS, lambda branch: len(branch.children))
-    paths = list(walk(root, is_open))[: 2 * _MOST_ROWS]  # the root is open, however many children it has
+    paths = list(walk(root, is_open))
     facts = ["A row includes its children, and its own time leaves them out."]
     if any(path[-1].count > 1 for path in paths):
         facts.append("Repeated blocks are added up.")
