@@ -21,6 +21,7 @@ from .devices.device import Device
 from .devices.device import available_devices as available_devices
 from .model.private.torchscript import graph_nodes, is_script
 from .model.reach import attributes_of, named_modules, reachable, root_modules
+from .model.storages import is_shard
 from .model.weights import is_packed
 
 _all_ = ["available_devices"]
@@ -82,8 +83,14 @@ def _label(part: object, model: object) -> str:
 
 
 def ensure_not_replicated(model: object, target: Device | None = None, parts: Sequence[object] = ()) -> None:
-    "Raise if a `DataParallel` would spread a call over several cards, or pull it away from `target`."
+    "Raise if sharding or a `DataParallel` would spread a call over several devices, or pull it away from `target`."
     for part in parts or reachable(model):
+        if isinstance(part, nn.Parameter) and is_shard(part):
+            text = (
+                "The model is sharded, so a call needs other processes, and a measurement covers one. "
+                'Measure it before it is sharded, or ask for `metrics="size"` alone.'
+            )
+            raise UnsupportedDeviceError(Note(text, "sharded"))
         if isinstance(part, nn.DataParallel) and part.device_ids:
             is_elsewhere = target is not None and target.torch_device != part.src_device_obj
             if len(part.device_ids) > 1 or is_elsewhere:
@@ -119,8 +126,8 @@ def ensure_device_supported(model: object, device: str | torch.device) -> None:
     for part in parts:
         if isinstance(part, nn.Parameter) and part.is_meta:
             text = (
-                "The model's weights are on the meta device, so it cannot run. "
-                'Load them, or pass `metrics=("size", "compute", "memory")` and no other, which predicts its peak.'
+                "The model's weights are on the meta device, so it cannot run. Load them. The peak of a forward pass "
+                'or a training step can be predicted without them: pass only `metrics=("size", "compute", "memory")`.'
             )
             raise UnsupportedDeviceError(Note(text, "on_meta"))
         kind = _cpu_only_kind(part) if target.is_accelerator else None

@@ -26,6 +26,7 @@ from benchmark_lib.engine.preparation import (
     as_it_is,
     make_first_call,
     under_backend,
+    with_each_shape_compiled,
     with_listeners,
 )
 from .reasons import explain
@@ -34,6 +35,7 @@ from .verification import inner_precision, verify
 from ..model.feeding import Feed
 from ..model.inputs import Inputs, copy_to, describe_inputs, map_inputs, tensors_in
 from ..model.outputs import Outputs, outputs_of
+from ..model.private.names import dynamo_counts
 from ..model.reach import reachable_tensors
 from ..model.samples import label_hint
 from ..ops.meta_values import steers
@@ -89,12 +91,15 @@ def _called_and_checked(session: "Session", step: Step) -> Step:
     else:
         step = as_it_is(step)
     session.emit(Began("first_call"))
+    graphs_before = dynamo_counts()["graphs"]
     step, output = make_first_call(step)
     session.emit(Began("checking"))
     if session.keeps_first_outputs:
         session.first_outputs = outputs_from(session, output)
     output_devices = {tensor.device for tensor in tensors_in(output)}
     del output  # or the next calls would need room for two
+    if not subject.has_backend:
+        step = with_each_shape_compiled(step, graphs_before)
     if not subject.has_eager:
         return step
     notes = [*step.first.notes, *ensure_ran_on_device(step, output_devices)]

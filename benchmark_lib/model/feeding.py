@@ -26,9 +26,10 @@ from torch import Tensor, nn
 from ..base.errors import BenchmarkError
 from ..base.notes import Note
 from ..base.origins import is_user_module
-from .inputs import Inputs, describe_inputs, names_to_copy
+from .inputs import Inputs, names_to_copy
 from .private.names import write_count
 from .reach import slots_of
+from .shapes import shape_of
 
 # %% ../../nbs/model/07_feeding.ipynb #969ed781
 def is_plain(tensor: Tensor) -> bool:
@@ -226,7 +227,7 @@ class Feed:
         self.sample = sample
         self.index = index
         self.on_use = on_use
-        self.shape = describe_inputs(sample)
+        self.shape = shape_of(sample)
         self.watched: list[_Kept] = []
         self.edited: list[_Kept] = []
         self.untouched: list[Callable[[], bool]] = []

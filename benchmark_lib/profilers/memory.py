@@ -22,7 +22,7 @@ from ..base.units import MIB, format_bytes
 from ..data.metrics import PEAK_FIGURES, MemoryRecord
 from ..data.record import Record
 from ..model.reach import reachable_tensors
-from ..model.samples import input_elements
+from ..model.shapes import input_elements
 from ..model.storages import stored_bytes
 from ..model.weights import weights_of
 from ..ops.allocator import Usage, blind_spot, usage_of, usages_of

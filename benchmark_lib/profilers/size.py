@@ -33,7 +33,7 @@ from benchmark_lib.model.reach import (
     reachable_tensors,
     root_modules,
 )
-from ..model.storages import bytes_by_dtype, data_key, stored_bytes
+from ..model.storages import bytes_by_dtype, data_key, is_shard, stored_bytes
 from ..model.weights import Weight, weights_of
 from ..ops.coverage import coverage_of, saw_hidden_parameters
 from ..options import Setup
@@ -73,7 +73,7 @@ def disk_bytes(model: object) -> int:
 # %% ../../nbs/profilers/00_size.ipynb #b209f272
 def count_zeros(weight: Tensor) -> float:
     "How many elements of a logical weight are exactly zero, or NaN if its values cannot be read."
-    if weight.is_meta:
+    if weight.is_meta or is_shard(weight):  # reading the other shards would wait for their processes
         return nan
     weight = getattr(weight, "original_weight_tensor", weight)  # an older torchao wraps it to quantize activations
     try:
@@ -102,6 +102,8 @@ def unregistered_parameters(model: object) -> list[Tensor]:
     "The parameters that the model holds outside its submodules, as in a hook or a plain list."
     registered: list[Tensor] = [tensor for module in root_modules(model) for tensor in module.parameters()]
     registered += [value for value in reachable(model, into_modules=False) if isinstance(value, Tensor)]
+    if any(map(is_shard, registered)):  # whatever shards them keeps copies of its own
+        return []
     known = {data_key(tensor) for tensor in registered if not nn.parameter.is_lazy(tensor)}
     held = [t for t in reachable_tensors(model) if isinstance(t, nn.Parameter) and not nn.parameter.is_lazy(t)]
     return [tensor for tensor in held if data_key(tensor) not in known]
@@ -123,6 +125,9 @@ def _omissions(model: object, weights: list[Weight]) -> Iterator[tuple[tuple[str
     if any(map(nn.parameter.is_lazy, reachable_tensors(model))):
         text = "A lazy layer was never called and has no size yet, so the sizes are lower bounds."
         yield _ALL_SIZES, Note(text, "lazy_layer", "wrong")
+    if any(is_shard(tensor) for weight in weights for tensor in weight.stored):
+        text = "The model is sharded. All its parameters are counted, but the bytes are those of this process's shards."
+        yield ("weight_bytes", "disk_bytes"), Note(text, "sharded_weights", "wrong")
     counted = {id(tensor) for weight in weights for tensor in weight.stored}
     if outside := sum(tensor.numel() for tensor in unregistered_parameters(model) if id(tensor) not in counted):
         text = (

@@ -18,7 +18,7 @@ from ..base.notes import Note, code_of
 from ..base.stats import Timings, drift, mean_of, median_half_width
 from ..base.units import format_ms
 from ..data.metrics import ShapeTiming, SpeedRecord
-from ..model.samples import input_elements
+from ..model.shapes import input_elements
 from ..ops.batch import UNKNOWN_BATCH, batch_sizes
 from ..ops.driving import driver_of
 from ..sensors.kineto import busy_ms

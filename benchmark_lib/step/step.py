@@ -27,7 +27,8 @@ from ..model.feeding import Feed
 from ..model.inputs import Inputs, as_inputs
 from ..model.model_file import ModelFile, size_of_file
 from ..model.reach import reachable_tensors
-from ..model.samples import Samples, input_elements
+from ..model.samples import Samples
+from ..model.shapes import input_elements
 from ..options import Options, Setup
 from ..runtimes.backend import Artifact
 from ..sensors.host_memory import steady_malloc
