@@ -156,9 +156,12 @@ def template(source: str) -> Any:
     return jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
 
 # %% ../../nbs/base/05_report.ipynb #1caf030e
+_JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of Persian and of emoji
+
+
 def printable(text: str) -> str:
     "`text` on one line, without the control characters that a terminal would obey."
-    return "".join(character if character.isprintable() else " " for character in text)
+    return "".join(character if character.isprintable() or character in _JOINERS else " " for character in text)
 
 
 def printable_lines(text: str) -> str:

@@ -8,6 +8,7 @@ __all__ = ['FORMAT', 'VERSION', 'CODES', 'Placed', 'check_header', 'file_text', 
 
 # %% ../../nbs/data/07_format.ipynb #de60f05f
 import re
+import reprlib
 import sys
 import zlib
 from collections.abc import Collection, Mapping
@@ -35,7 +36,7 @@ def check_header(data: object, expected_format: str, source: str) -> None:
     if not isinstance(data, dict) or data.get("format") != expected_format:
         raise ValueError(f"{source} is JSON, but not a {expected_format} file.")
     if not (isinstance(data.get("version"), int | float) and data["version"] >= 1):
-        raise ValueError(f"{source} is damaged: it has no format version.")
+        raise ValueError(f"{source} is damaged: its format version is missing, or is not a number.")
     if data["version"] > VERSION:
         raise ValueError(f"{source} has format version {data['version']}, from a newer release. Upgrade benchmark_lib.")
 
@@ -103,7 +104,8 @@ def checked(kind: Any, value: object, name: str) -> Any:
     try:
         return _adapter(kind).validate_python(value)
     except ValidationError as error:
-        raise ValueError(f"{name}: {error.errors()[0]['msg']}.") from None
+        first = error.errors()[0]
+        raise ValueError(f"{name} has {reprlib.repr(first['input'])}. {first['msg']}.") from None
 
 
 def _decode_field(kind: Any, value: Any, name: str) -> Any:

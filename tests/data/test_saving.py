@@ -104,3 +104,8 @@ def test_nor_does_a_warning_or_an_error():
     with pytest.raises(bl.BenchmarkError) as raised:
         bl.benchmark(model, torch.ones(1), strict=True, **options)
     assert is_harmless(warning) and is_harmless(str(raised.value))
+
+
+def test_the_joiners_in_persian_and_in_emoji_are_text():
+    name = "\u0645\u06cc\u200c\u0631\u0648 \U0001f469\u200d\U0001f52c"
+    assert name in repr(bl.BenchmarkResult(name=name, size=RESULT.size))

@@ -210,3 +210,20 @@ def test_an_endless_axis_is_refused(question):
 def test_an_endless_max_time_is_refused_by_name(ask):
     with pytest.raises(ValueError, match="`max_time`"):
         ask(max_time=math.inf)
+
+
+def test_a_full_disk_under_the_model_is_no_batch_that_does_not_fit():
+    def model(x):
+        if len(x) > 1:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return x + 1
+
+    with pytest.raises(bl.BenchmarkError) as raised:
+        bl.largest_batch(model, **FITS_FOUR, isolate=False)
+    assert raised.value.reason.code == "disk_full"
+
+
+def test_a_store_with_old_mac_line_ends_names_them(path):
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r"))
+    with pytest.raises(ValueError, match="CR"):
+        bl.load(path)

@@ -31,9 +31,10 @@ from .output import cap_size, describe_death, lines_of, relay, running_line
 from .placeholders import Unsendable, UnsendableError, path_to
 from .server import Server, current_server, kill_family
 from .transport import pack
-from .worker import DISK_FULL_CODE, NO_ROOM_ERRORS, Message, NoRoom, Warned, read_messages
+from .worker import DISK_FULL_CODE, Message, NoRoom, Warned, read_messages
 from ..job import Job
 from ..preserve import Undo
+from ..reasons import is_disk_full
 from ...sensors.host_memory import free_bytes
 
 # %% ../../../nbs/engine/isolation/13_watch.ipynb #f072ca74
@@ -291,16 +292,12 @@ def _ensure_room(job: Job, lends: bool) -> None:
         raise _no_room_on(None)
 
 
-def _is_disk_full(error: Exception) -> bool:
-    return any(getattr(one, "errno", None) in NO_ROOM_ERRORS for one in (error, error.__cause__))
-
-
 @contextmanager
 def _full_disk_explained() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if _is_disk_full(error):
+        if is_disk_full(error):
             raise BenchmarkError(_DISK_FULL, "out_of_memory") from None
         raise
 
@@ -309,7 +306,7 @@ def _pack_or_explain(job: Job, folder: Path, loans: ExitStack | None) -> None:
     try:
         pack(job, folder, loans)
     except Exception as error:
-        if _is_disk_full(error):
+        if is_disk_full(error):
             raise
         why = error.why if isinstance(error, UnsendableError) else Unsendable(f"{type(error).__name__}: {error}")
         raise _unsendable(why, job) from None

@@ -52,6 +52,8 @@ def header_of(first_line: bytes, source: str) -> dict[str, Any] | None:
         header: dict[str, Any] = json.loads(first_line)  # it drops a byte-order mark
         if header.get("format") == _STORE_FORMAT:
             return header
+    if b"}\r{" in first_line and _STORE_FORMAT.encode() in first_line:
+        raise ValueError(f"{source} is a store whose lines end in CR alone. Save it with LF or CRLF.")
     return None
 
 
