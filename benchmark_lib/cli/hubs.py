@@ -29,7 +29,7 @@ def _text_input(config: Any, seeded: torch.Generator) -> dict[str, Tensor]:
         ids[0, -1] = end  # BART's classifier reads that position
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
-
+# %% ../../nbs/cli/03_hubs.ipynb #14b2792c
 def _image(vision_config: Any, seeded: torch.Generator) -> Tensor:
     config = getattr(vision_config, "encoder", vision_config)
     size = getattr(config, "image_size", 224)

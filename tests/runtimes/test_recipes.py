@@ -149,9 +149,11 @@ def test_a_model_with_pruning_masks_can_be_copied():
 def saved(tmp_path, **changes):
     """The decision that version 2 saved, with other fields."""
     data = json.loads((FIXTURES / "decision.v2.json").read_text())
+    old = data["decision"]["name"]
+    new = changes.get("name", old)
     for candidate in data["comparison"]["candidates"]:
-        if candidate["result"]["name"] == data["decision"]["name"]:
-            candidate["result"]["name"] = changes.get("name", data["decision"]["name"])
+        name = candidate["result"]["name"]
+        candidate["result"]["name"] = {old: new, new: old}.get(name, name)
     data["decision"] |= changes
     (tmp_path / "decision.json").write_text(json.dumps(data))
     return bl.load(tmp_path / "decision.json")
