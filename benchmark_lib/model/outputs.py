@@ -374,7 +374,7 @@ class _Flips:
         is_masked = (np.abs(ours) >= _MASKED) & (ours == theirs) & (ours < tops[:, None])
         values = np.where(is_masked, nan, ours)
         sizes = np.nanmax(np.abs(values[flipped]), axis=1)
-        spreads = 2 * (tops - np.nanmedian(values, axis=1))
+        spreads = 2 * (tops - np.nanmean(values, axis=1))
         spread = np.fmax(spreads[flipped], np.median(spreads))  # a row of two has none but its lead
         is_tie = leads <= np.maximum(_TIE * sizes, self.atol)
         is_near = leads <= np.maximum(self.rtol * spread, self.step * sizes)
