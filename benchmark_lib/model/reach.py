@@ -236,7 +236,8 @@ def named_modules(model: object) -> dict[str, nn.Module]:
 def compiled_parts(model: object) -> tuple[str, ...]:
     "The names of the modules that the user compiled. The empty name also stands for a compiled function that it calls."
     modules = named_modules(model)
-    names = [name for name, module in modules.items() if is_compiled(module) or is_compiled(module.forward)]
+    # A script module may have no `forward`.
+    names = [name for name, one in modules.items() if is_compiled(one) or is_compiled(getattr(one, "forward", None))]
     functions = (value for value in reachable(model) if isinstance(value, FunctionType))
     if is_compiled(model) or (not names and any(map(is_compiled, functions))):
         return ("",)

@@ -12,8 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..model.private.names import schema_arguments
-
 # %% ../../nbs/ops/12_fused_layers.ipynb #6d986680
 def _like(tensor: Tensor, width: int) -> Tensor:
     return tensor.new_empty(*tensor.shape[:-1], width)
@@ -70,6 +68,12 @@ def _encoder_layer(
     return output if norm_first else output.clone()
 
 # %% ../../nbs/ops/12_fused_layers.ipynb #87723a97
+# Positions among the arguments of the encoder layer's op.
+_NORM_FIRST = 8
+_FIRST_WEIGHT = 14  # of its feed-forward part
+_MASK = 18
+
+
 def _is_left_aligned(tokens: Tensor, is_real: Tensor) -> bool:
     return bool((is_real[:, 1:] <= is_real[:, :-1]).all())
 
@@ -105,7 +109,6 @@ class FusedLayers:
         return _attention(query, heads, self.lengths, **given)
 
     def _encoder_layer_op(self, tokens: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-        names = list(schema_arguments(torch.ops.aten._transformer_encoder_layer_fwd.default))
-        given = dict(zip(names[3:], rest, strict=False))
-        hidden = len(given["ffn_weight_1"])
-        return _encoder_layer(tokens, heads, hidden, self.lengths, given["norm_first"], given.get("mask"))
+        given = dict(enumerate(rest, start=3))
+        hidden = len(given[_FIRST_WEIGHT])
+        return _encoder_layer(tokens, heads, hidden, self.lengths, given[_NORM_FIRST], given.get(_MASK))
