@@ -61,7 +61,7 @@ def test_a_decision_calls_nothing_faster_without_evidence():
         ({"error": 0.3}, {}, "accuracy", ["base", "`max_drop=`"]),
         ({"wrong": 30}, {}, "accuracy", ["0.03", "`max_drop=`"]),
         ({"wrong": 30, "error": 0.3}, {"max_drop": 0.01}, "accuracy", ["0.03", "0.01"]),
-        ({"wrong": 8, "error": 0.01}, {"max_drop": 0.01}, "accuracy", ["0.016", "12,000"]),
+        ({"wrong": 8, "error": 0.01}, {"max_drop": 0.01}, "accuracy", ["0.0157", "12,000"]),
         ({"calls": 20}, {"limits": {P99: 50}}, "calls", ["steps=299"]),
         ({"peak": math.nan}, {"limits": {"memory_cpu_peak_mib": 50}}, "unchecked", ["peak memory"]),
         ({"peak": 60.0}, {"limits": {"memory_cpu_peak_mib": 50}}, "limit", ["60.0 MiB", "50.0 MiB"]),
