@@ -29,7 +29,7 @@ _CLOSE = 1.5  # a variant within this factor of the leader is still checked, for
 _NO_TIME = Note("There was no time left. Raise `max_time`.", "no_time")
 _HIDDEN_MEMORY = Note("It hides its memory from torch, so it could not be held to your limit.", "hidden_memory")
 
-
+# %% ../../../nbs/questions/tune/04_search.ipynb #039cb735
 @dataclass
 class Search:
     "The state of one search."
