@@ -23,7 +23,9 @@ for name, kind in KINDS.items():
     least = [min(coverage(kind, count, drop, RUNS, rng) for drop in DROPS) for count in COUNTS]
     row(name, *(f"{share:.1%}" for share in least), target("95%", min(least) >= 0.95))
 
-header("Ships one that loses 0.0505 of 0.05", "`choose` of 2", "`choose` of 20", "`tune`", "Target", "Loses 0.01: ships")
+header(
+    "Ships one that loses 0.0505 of 0.05", "`choose` of 2", "`choose` of 20", "`tune`", "Target", "Loses 0.01: ships"
+)
 for name, kind in KINDS.items():
     drawn = (kind, EXAMPLES, 1.01 * MAX_DROP, MAX_DROP)
     shares = [np.mean([choose_ships(*drawn, among, rng) for _ in range(CHOICES)]) for among in (2, 20)]
