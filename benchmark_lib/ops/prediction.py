@@ -7,8 +7,6 @@ __all__ = ['predict_memory']
 
 # %% ../../nbs/ops/15_prediction.ipynb #3bdd3fb7
 import numpy as np
-import torch
-from torch import nn
 
 from ..base.errors import UnsupportedDeviceError
 from ..base.notes import Note

@@ -14,7 +14,6 @@ from ...base.notes import Note
 from ...base.units import format_bytes
 from ...ops.traffic import OpCost
 from .rows import Bound, Ceilings, chief, totals
-from ...step.trace import Site
 
 # %% ../../../nbs/questions/diagnose/04_findings.ipynb #fbd8876c
 _SET_UP = 25  # times the cost of dispatch; a library's kernel may take that long before it does any work
