@@ -16,7 +16,7 @@ from . import questions
 from .data.format import FORMAT, check_header
 from .data.text import FilePath, damage_explained, parse, reading, rest_of
 from .questions.sweep.result import Sweep
-from .questions.sweep.store import first_line_of, header_of, read_points
+from .questions.sweep.store import current_results, first_line_of, header_of
 from .views.exportable import Exportable, class_of
 
 # %% ../nbs/03_loading.ipynb #051c45ee
@@ -46,7 +46,7 @@ def load(path: FilePath) -> Any:
     with reading(path) as file:
         first_line = first_line_of(file)
         if header_of(first_line, source):
-            found = Sweep(results=[point.result for point in read_points(first_line, file, source).values()])
+            found = Sweep(results=current_results(first_line, file, source))
         else:
             found = _decoded(first_line + rest_of(file), source)
     if found._is_empty():

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from ..base.report import Report
 from ..data.exports import write_csv, write_github_benchmark
-from ..data.format import decode, encode, file_text
+from ..data.format import decode, encode, ensure_not_a_store, file_text
 from ..data.text import LARGEST_FILE_BYTES, FilePath, write_atomically
 from .page import page_of
 
@@ -62,6 +62,7 @@ class Exportable:
 
     def save(self, path: FilePath) -> None:
         "Write everything, raw samples included, as JSON that `load` reads."
+        ensure_not_a_store(path)
         text = file_text(self._kind, self._body())
         if len(text) > LARGEST_FILE_BYTES:
             raise ValueError(

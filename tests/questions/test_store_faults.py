@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import signal
+import subprocess
 import threading
 
 import pytest
@@ -227,3 +228,37 @@ def test_a_store_with_old_mac_line_ends_names_them(path):
     path.write_bytes(path.read_bytes().replace(b"\n", b"\r"))
     with pytest.raises(ValueError, match="CR"):
         bl.load(path)
+
+
+def as_wide_as_the_file_says(rows):
+    with open("width.txt") as file:
+        return nn.Linear(rows, int(file.read()), bias=False), ()
+
+
+def through_a_file_of_its_own(rows):
+    subprocess.run(f"echo {rows} > width.txt", shell=True, check=True)
+    return as_wide_as_the_file_says(rows)
+
+
+def test_points_from_before_a_change_are_not_shown_beside_later_ones(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for width, grid in ((2, [1, 2, 3]), (100, [1, 2])):
+        (tmp_path / "width.txt").write_text(str(width))
+        bl.sweep(as_wide_as_the_file_says, {"rows": grid}, store="store.jsonl", **HERE)
+    found, warned = with_warnings(bl.load, "store.jsonl")
+    assert [result.size.num_params for result in found.results] == [100, 200] and "width.txt" in warned[0]
+
+
+def test_a_file_that_each_point_writes_for_itself_is_no_change(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bl.sweep(through_a_file_of_its_own, {"rows": [1, 2, 3]}, store="store.jsonl", **HERE)
+    assert [result.size.num_params for result in bl.load("store.jsonl").results] == [1, 4, 9]
+
+
+def test_saving_does_not_replace_a_store(tmp_path):
+    path = tmp_path / "store.jsonl"
+    found = bl.sweep(lambda width: (nn.Linear(width, 1), ()), {"width": [1]}, store=path, **HERE)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match="store.jsonl"):
+        found.save(path)
+    assert path.read_bytes() == before
