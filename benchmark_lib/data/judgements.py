@@ -44,7 +44,7 @@ class ScoreRecord(Record):
     "What the user's `score` function gave."
 
     value: float = figure("Score", better="higher")
-    drop: float = figure("Score drop", optional=True)  # the baseline's minus this one's, from scores for each example
+    drop: float = figure("Score drop", optional=True)  # the baseline's minus this one's
     drop_low: float = figure("Score drop, at least", optional=True)  # a paired 95% interval
     drop_high: float = figure("Score drop, at most", optional=True)
     per_example: tuple[float, ...] = field(default=(), repr=False)

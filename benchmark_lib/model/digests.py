@@ -52,6 +52,11 @@ class Digest:
     sums: NDArray[Any]
     argmax: NDArray[Any]  # of each row, or of evenly spaced ones if rows are shorter than blocks; -1 for a NaN
 
+    def finite_blocks(self) -> NDArray[np.bool_]:
+        "Whether each block is free of NaNs and infinities."
+        finite: NDArray[np.bool_] = (np.abs(self.lows) < _LARGEST) & (np.abs(self.highs) < _LARGEST)
+        return finite
+
 
 def _widened(piece: Array) -> Tensor:
     "A tensor of a dtype that every reduction takes."

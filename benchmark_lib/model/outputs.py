@@ -325,6 +325,67 @@ def agreement_of(baseline: Outputs, other: Outputs, rtol: float | None = None, a
         argmax_match=argmax_match,
     )
 
+# %% ../../nbs/model/07_outputs.ipynb #8582bc46
+_NOT_FINITE = Note("Its outputs hold a NaN or an infinity where the baseline's are finite.", "outputs_not_finite")
+
+
+def _has_nan(outputs: Outputs) -> bool:
+    arrays = (kept.sums if isinstance(kept, Digest) else kept for kept in outputs.arrays.values())
+    return any(np.isnan(array).any() for array in arrays)
+
+
+def _is_spoiled(baseline: Outputs, other: Outputs) -> bool:
+    if _obstacle(baseline, other):
+        return bool(baseline.arrays) and _has_nan(other) and not _has_nan(baseline)
+    for expected, found in _pairs(baseline, other):
+        if isinstance(expected, Digest) and isinstance(found, Digest):
+            if np.any(expected.finite_blocks() & ~found.finite_blocks()):
+                return True
+        elif elements_of(expected).size:
+            pieces = zip(pieces_of(elements_of(expected)), pieces_of(elements_of(found)), strict=True)
+            if any(np.any(np.isfinite(np.asarray(a)) & ~np.isfinite(np.asarray(b))) for a, b in pieces):
+                return True
+    return False
+
+# %% ../../nbs/model/07_outputs.ipynb #000aa47c
+_DROWNED = Note("The error is small beside the outputs, but not beside how much they vary.", "variation_lost")
+_FLOAT_ROUNDING = 1e-4  # of the outputs' size: what another order of float32 sums can give
+_MOST_ERROR = 0.25  # as a share of the baseline's standard deviation; a constant has 1 or more
+_MOST_COLUMN_ERROR = 0.5
+_LEAST_VALUES = 4  # that say how much an output varies
+_MOST_COLUMNS = 256
+
+
+def _pooled_rows(samples: list[tuple[Outputs, Outputs]]) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    "For each float output, evenly spaced rows and columns of all the samples: the baseline's, and the other's."
+    tables: dict[tuple[int, int], list[NDArray[Any]]] = {}
+    for pair in samples:
+        for index, kept in enumerate(_pairs(*pair)):
+            arrays = [elements_of(one) for one in kept]
+            if arrays[0].dtype.kind != "f" or not arrays[0].size:
+                continue
+            width = arrays[0].shape[-1] if arrays[0].ndim > 1 else 1
+            rows = [array.reshape(-1, width)[:, :: math.ceil(width / _MOST_COLUMNS)] for array in arrays]
+            stride = math.ceil(rows[0].size * len(samples) / _MEDIAN_ELEMENTS)
+            tables.setdefault((index, width), []).append(np.stack([own[::stride].real for own in rows]))
+    for parts in tables.values():
+        ours, theirs = np.concatenate(parts, axis=1, dtype=np.float64)
+        yield ours, theirs
+
+
+def _is_drowned(ours: NDArray[Any], theirs: NDArray[Any], step: float) -> bool:
+    counts = (np.abs(ours) < _MASKED) | (ours != theirs)
+    if counts.sum() < _LEAST_VALUES:
+        return False
+    rounding = max(max(step, _FLOAT_ROUNDING) * np.sqrt(np.mean(ours[counts] ** 2)), _LEAST_ATOL)
+    errors = theirs - ours
+    checks = [(np.sqrt(np.mean(errors[counts] ** 2)), ours[counts].std(), _MOST_ERROR)]
+    whole = counts.all(0)
+    if len(ours) >= _LEAST_VALUES and whole.any():
+        error, variation = (np.sqrt(table[:, whole].var(0).mean()) for table in (errors, ours))
+        checks.append((error, variation, _MOST_COLUMN_ERROR))
+    return any(min(error, variation) > rounding and error > share * variation for error, variation, share in checks)
+
 # %% ../../nbs/model/07_outputs.ipynb #39c87f7c
 _TIE = 2e-5  # of a row's largest value: what another order of float32 sums can move
 _STEP = {"bf16": 2**-7, "fp16": 2**-10, "tf32": 2**-10}  # between neighbouring numbers, as a share of them
@@ -390,11 +451,14 @@ class _Flips:
 
 # %% ../../nbs/model/07_outputs.ipynb #52d9490d
 def same_answers(baseline: Outputs, other: Outputs, rtol: float | None = None, atol: float | None = None) -> Agreement:
-    "As `agreement_of`, but the predictions must be the same too."
+    "As `agreement_of`, but the predictions must be the same too, and the outputs must follow the baseline's."
     agreement = agreement_of(baseline, other, rtol, atol)
+    samples = list(zip(baseline.each or (baseline,), other.each or (other,), strict=False))
+    if any(_is_spoiled(*pair) for pair in samples):
+        return replace(agreement, agrees=False, notes=(_NOT_FINITE, *agreement.notes))
     if not agreement.agrees:
         return agreement
-    samples = list(zip(baseline.each or (baseline,), other.each or (other,), strict=True))
+    has_own_tolerance = rtol is not None or atol is not None
     if rtol is None:
         rtol = max(_default_rtol(*pair) for pair in samples)
     step = max(_STEP.get(outputs.precision or "", 0) for pair in samples for outputs in pair)
@@ -403,10 +467,13 @@ def same_answers(baseline: Outputs, other: Outputs, rtol: float | None = None, a
         for pair in samples:
             for expected, found in _pairs(*pair):
                 flips.add(expected, found)
-    if not flips.are_too_many():
-        return agreement
-    text = f"The numbers are close, but the argmax changes in {flips.clear + flips.near:,} of their rows."
-    return replace(agreement, agrees=False, notes=(Note(text, "predictions_differ"), *agreement.notes))
+        is_drowned = not has_own_tolerance and any(_is_drowned(*pair, step) for pair in _pooled_rows(samples))
+    if flips.are_too_many():
+        text = f"The numbers are close, but the argmax changes in {flips.clear + flips.near:,} of their rows."
+        return replace(agreement, agrees=False, notes=(Note(text, "predictions_differ"), *agreement.notes))
+    if is_drowned:
+        return replace(agreement, agrees=False, notes=(_DROWNED, *agreement.notes))
+    return agreement
 
 # %% ../../nbs/model/07_outputs.ipynb #e5427e81
 def has_non_finite(nest: object) -> bool:

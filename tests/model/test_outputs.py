@@ -142,3 +142,26 @@ def test_an_empty_answer_agrees_only_with_an_empty_one():
     same = same_answers(found(0, 2), found(0, 2))
     assert (same.agrees, same.max_abs_error, same.argmax_match) == (True, 0, 1)
     assert not same_answers(found(0, 2), found(1, 2)).agrees and not same_answers(found(0, 0), found(0, 0)).agrees
+
+
+@pytest.mark.parametrize("samples", [1, CROWD])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_number_that_is_no_longer_finite_is_named(value, samples):
+    spoiled = LOGITS.clone()
+    spoiled[1, 7, 500] = value
+    for expected, is_named in ((LOGITS, True), (spoiled, False)):
+        found = same_answers(outputs_of(expected, samples=samples), outputs_of(spoiled, samples=samples))
+        assert ("outputs_not_finite" in map(code_of, found.notes)) == is_named
+
+
+@pytest.mark.parametrize("read", [outputs_of, lambda rows, precision=None: in_rows(rows[:, None, None, 0], precision)])
+@pytest.mark.parametrize("offsets", [[100.0], [100.0, 300.0]])
+def test_an_error_is_held_against_how_much_the_baseline_varies(read, offsets):
+    constant = torch.tensor(offsets).repeat(50, 1)
+    varied = noisy(constant, 1)
+    assert not same_answers(read(varied), read(constant, "int8")).agrees
+    assert same_answers(read(varied), read(constant, "int8"), atol=5).agrees
+    assert same_answers(read(varied), read(varied + 0.02, "int8")).agrees
+    assert same_answers(read(varied), read(varied.bfloat16())).agrees
+    assert same_answers(read(noisy(constant, 1e-4)), read(constant)).agrees
+    assert same_answers(read(constant), read(constant + 0.5, "int8")).agrees

@@ -206,3 +206,22 @@ def test_a_decision_is_saved_and_shown_with_names_as_text(tmp_path):
     assert loaded.to_dataframe()["chosen"].tolist() == [False, True] and "| Why not |" in loaded.to_markdown()
     stored = bl.load(Path(__file__).parents[1] / "fixtures/decision.v2.json")
     assert stored.name == "torch int8, 1 layer in float" and stored.requirements.max_drop == 0.05 and stored.not_tried
+
+
+def test_the_summary_gives_only_the_evidence_on_which_the_winner_qualified():
+    found = compared(base=entry(wrong=0, examples=5), int8=entry(2, wrong=0, examples=5))
+    found.agreement["int8"] = Agreement(agrees=True, relative_error=0.01, argmax_match=0.976)
+    summary = found.choose().summary
+    assert "2.4%" in summary and "same" not in summary and "score" not in summary
+
+
+@pytest.mark.parametrize("slow", [entry(0.92, noise=0.075), entry(0.7, noise=0.5)])
+def test_a_reason_gives_no_ratio_beside_an_inconclusive_verdict(slow):
+    found = compared(base=entry(), slow=slow)
+    assert found.speedup("slow").verdict == "inconclusive"
+    assert not any(map(str.isdigit, found.choose().reasons["slow"]))
+
+
+def test_a_single_number_has_a_drop_without_an_interval():
+    score = with_drop(ScoreRecord(value=0.5), ScoreRecord(value=0.75))
+    assert score.drop == 0.25 and math.isnan(score.drop_low) and math.isnan(score.drop_high)

@@ -219,3 +219,25 @@ def test_a_long_call_is_made_only_three_times_untimed(tmp_path):
     assert (tmp_path / "calls").read_text() == "4" * (3 + result.speed["cpu"].calls) + "222"
     assert result.compute.macs == 256 and result.memory["cpu"].activations_mib * 2**20 == 64
     assert result.energy["cpu"].status == "ok"
+
+
+def chosen_by(score, large, small):
+    found = bl.compare({"large": large, "small": small}, X, score=score, metrics="size", devices="cpu", isolate=False)
+    return found.choose(by="size_weight_bytes", max_drop=100).name
+
+
+def test_no_score_lets_outputs_of_nan_qualify():
+    small = torch.nn.Linear(16, 4, bias=False)
+    torch.nn.init.constant_(small.weight, math.nan)
+    assert chosen_by(lambda model: model(X).shape[0], torch.nn.Linear(16, 4), small) == "large"
+
+
+def test_a_score_is_evidence_only_if_it_uses_its_argument():
+    small = torch.nn.Sequential(torch.nn.Linear(16, 4))
+    large = torch.nn.Sequential(small[0], torch.nn.Linear(4, 4))
+    for score in (lambda _: large(X).mean(), lambda model: model.eval().training + large(X).mean()):
+        assert chosen_by(score, large, small) == "large"
+    for score in (lambda model: model[0](X).mean(), lambda model: model[0].weight.mean()):
+        assert chosen_by(score, large, small) == "small"
+    assert chosen_by(lambda model: model(X).mean(), large, lambda x: small(x)) == "small"
+    assert chosen_by(lambda _: large(X).mean(), large, lambda x: small(x)) == "large"

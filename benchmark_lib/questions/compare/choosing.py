@@ -13,10 +13,18 @@ from typing import TYPE_CHECKING
 
 from ...base.notes import Note
 from ...base.units import format_speedup
-from ...data.judgements import Speedup
+from ...data.judgements import Agreement, Speedup
 from ...data.table import column, representative
 from .decision import Decision
-from .objections import Objection, drop_of, label_of, most_lost, objections, value_of
+from benchmark_lib.questions.compare.objections import (
+    Objection,
+    drop_of,
+    its_figure_is,
+    label_of,
+    most_lost,
+    objections,
+    value_of,
+)
 from .requirements import Requirements
 from .table import interval_of
 
@@ -50,6 +58,8 @@ class Ranking:
         second = self.speedups[other]
         if other == self.found.baseline:
             return first.verdict == "faster"
+        if one == self.found.baseline:
+            return second.verdict == "slower"
         noise = math.hypot(math.log(first.high / first.value), math.log(second.high / second.value))
         return math.log(first.value / second.value) > max(noise, math.log1p(self.found.tolerance))
 
@@ -80,19 +90,32 @@ class Ranking:
         return next((name for name in running if not self.beats(best, name)), None)
 
 # %% ../../../nbs/questions/compare/09_choosing.ipynb #7c09e742
-def _on_accuracy(found: "Comparison", name: str, contenders: int) -> str:
-    score = found.scores.get(name)
-    if not score or not math.isfinite(drop_of(score, found.scores[found.baseline])):
-        return "gives the same outputs"
+def _on_outputs(agreement: Agreement) -> str:
+    measured = f"relative error {agreement.relative_error:.2g}"
+    if agreement.argmax_match < 1:
+        return f"gives close outputs ({measured}; {100 * (1 - agreement.argmax_match):.2g}% of its predictions change)"
+    return f"gives close outputs ({measured})" if agreement.relative_error > 0 else "gives the same outputs"
+
+
+def _on_score(found: "Comparison", name: str, requirements: Requirements) -> str:
+    score = found.scores[name]
     baseline = found.scores[found.baseline]
     if drop_of(score, baseline):
         text = f"scores {score.value:.4g} against {baseline.value:.4g}"
     else:
         text = f"keeps the score of {score.value:.4g}"
-    high = most_lost(score, baseline, contenders)
-    if 0 < high < math.inf:
+    high = most_lost(score, baseline, requirements.contenders)
+    if 0 < high <= (requirements.max_drop or 0):
         text += f" (it loses at most {high:.2g})"
     return text
+
+
+def _on_accuracy(found: "Comparison", name: str, requirements: Requirements) -> list[str]:
+    "Only the evidence on which it qualified."
+    outputs = _on_outputs(found.agreement.get(name, Agreement()))
+    if requirements.max_drop is None:
+        return [_on_score(found, name, requirements), outputs] if requirements.by == "score" else [outputs]
+    return [_on_score(found, name, requirements)]
 
 
 def _gains(ranking: Ranking, name: str, requirements: Requirements) -> list[str]:
@@ -108,7 +131,7 @@ def _gains(ranking: Ranking, name: str, requirements: Requirements) -> list[str]
         gains.append(
             f"has a {label_of(entry)} figure of {value_of(entry)} against {value_of(ranking.entries[baseline])}"
         )
-    gains.append(_on_accuracy(ranking.found, name, requirements.contenders))
+    gains += _on_accuracy(ranking.found, name, requirements)
     if requirements.limits:
         gains.append("meets your limits")
     return gains
@@ -132,11 +155,13 @@ def _why_behind(ranking: Ranking, name: str, winner: str) -> str:
     is_beaten = ranking.beats(winner, name)
     if not ranking.is_timed:
         entry = ranking.entries[name]
-        both = f"Its {label_of(entry)} is {value_of(entry)}, against {value_of(ranking.entries[winner])} for {winner}"
+        both = f"{its_figure_is(entry)} {value_of(entry)}, against {value_of(ranking.entries[winner])} for {winner}"
         return f"{both}." if is_beaten else f"{both}, which is no real gain."
     ratio = ranking.speedups[name].value / ranking.speedups[winner].value
-    if is_beaten or ratio < 1 - _MARGIN:
+    if is_beaten:
         return f"It is {format_speedup(ratio, ' times')} than {winner}."
+    if ratio < 1 - _MARGIN:
+        return f"It may be slower than {winner}, and was not shown to be faster."
     if ratio > 1 + _MARGIN:
         return f"It may be faster than {winner}, but the timings are too noisy to tell. Raise `max_time`."
     return f"It is about as fast as {winner}, so there is no reason to prefer it."

@@ -108,7 +108,9 @@ _OTHER_EXAMPLES = Note("It was scored on other examples than the baseline, so th
 
 
 def with_drop(score: ScoreRecord, baseline: ScoreRecord) -> ScoreRecord:
-    "`score`, with its drop from the baseline's if both were taken for each example."
+    "`score`, with its drop from the baseline's. That has an interval if both were taken for each example."
+    if not (score.per_example or baseline.per_example):
+        return replace(score, drop=baseline.value - score.value)
     if not (score.per_example and baseline.per_example):
         return score
     if score is baseline:

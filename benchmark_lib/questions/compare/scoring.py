@@ -7,12 +7,16 @@ __all__ = ['OUT_OF_TIME', 'check_score', 'Score']
 
 # %% ../../../nbs/questions/compare/11_scoring.ipynb #b7580c06
 import math
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import wraps
 from itertools import islice
+from traceback import walk_stack
+from types import FrameType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -32,6 +36,7 @@ from ...model.inputs import Inputs, form_of, map_inputs, map_tensors, tensors_in
 from ...model.private.names import hookless_twin, write_count
 from ...model.private.reducers import dynamo_context
 from ...model.private.torchscript import is_script
+from ...model.reach import named_modules
 from ...step.step import Step, survey
 from ...workloads.work import Forward
 
@@ -114,6 +119,9 @@ class _AcrossDevices(TorchFunctionMode):
         return map_tensors(lambda tensor: tensor.to(strays[0].device), output)
 
 # %% ../../../nbs/questions/compare/11_scoring.ipynb #692b7f0b
+_HOUSEKEEPING = ("eval", "train", "to", "cpu", "cuda", "requires_grad_")
+
+
 class _Proxy:
     "For a model that can have no twin."
 
@@ -124,7 +132,7 @@ class _Proxy:
         return self.forward(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("eval", "train", "to", "cpu", "cuda", "requires_grad_"):  # these would give back the model itself
+        if name in _HOUSEKEEPING:  # these would give back the model itself
             return lambda *args, **kwargs: self
         return getattr(vars(self)["_model"], name)
 
@@ -169,8 +177,50 @@ def _record_of(given: Any) -> ScoreRecord:
             raise BenchmarkError(Note(text, "score_not_finite"))
     return ScoreRecord(value=math.fsum(values) / len(values), per_example=values if len(values) > 1 else ())
 
+# %% ../../../nbs/questions/compare/11_scoring.ipynb #8b9fff93
+class _Use:
+    "Whether a score's function uses the model that it is given, within a block."
+
+    def __init__(self, model: Any, modules: Iterable[nn.Module]) -> None:
+        self.ids = {id(model), *map(id, modules)}
+        self.is_seen = False
+        self.is_over = False
+
+    def _is_method(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        return code.co_argcount > 0 and code.co_varnames[0] == "self" and id(frame.f_locals.get("self")) in self.ids
+
+    def _notice(self, frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and self._is_method(frame):
+            callers = (caller for caller, _ in walk_stack(frame))
+            if not any(caller.f_code.co_name in _HOUSEKEEPING and self._is_method(caller) for caller in callers):
+                self.is_seen = True
+        if self.is_seen or self.is_over:
+            sys.setprofile(None)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        if sys.getprofile() or threading.getprofile():  # the user's own profiler is left alone
+            self.is_seen = True
+            yield
+            return
+        threading.setprofile(self._notice)
+        sys.setprofile(self._notice)
+        try:
+            yield
+        finally:
+            self.is_over = True
+            sys.setprofile(None)
+            threading.setprofile(None)
+
+
+def _use_of(model: Any, step: Step, function: Callable[[Any], Any]) -> _Use:
+    held = set(map(id, named_modules(function).values()))
+    return _Use(model, [module for module in named_modules(step.model).values() if id(module) not in held])
+
 # %% ../../../nbs/questions/compare/11_scoring.ipynb #f790aac4
 _UNUSED_BACKEND = Note("`score` never called the model itself, so it says nothing of the backend.", "unused_backend")
+_UNUSED_MODEL = Note("`score` never used the model that it was given. Call its argument, not a global.", "unused_model")
 
 
 def check_score(score: object) -> None:
@@ -202,11 +252,17 @@ class Score(Task):
             is_watched = may_differ or has_backend or self.deadline_s is not None
             shipped = _Shipped(step, ready, self.deadline_s) if is_watched else None
             model = _stand_in(step, shipped) if shipped else step.model
+            if not isinstance(type(model).__call__, FunctionType):  # a function has no method to watch
+                model = _Proxy(model, model)
+            use = _use_of(model, step, self.function)
             with step.work.autocast(), _AcrossDevices(step.device) if may_differ else nullcontext():
                 try:
-                    record = _record_of(self.function(model))
+                    with use.watched():
+                        record = _record_of(self.function(model))
                 except _OutOfTimeError:
                     raise BenchmarkError(OUT_OF_TIME, "timeout") from None
         if has_backend and shipped and not shipped.calls:
             return replace(record, notes=(_UNUSED_BACKEND,))
+        if not use.is_seen and not (shipped and shipped.calls):
+            return replace(record, notes=(_UNUSED_MODEL,))
         return record

@@ -7,7 +7,7 @@ __all__ = ['verdict_of', 'interval_of', 'remarks_of', 'summarize_comparison']
 
 # %% ../../../nbs/questions/compare/03_table.ipynb #dabe2c34
 from collections.abc import Callable
-from math import isfinite
+from math import isfinite, isnan
 from typing import TYPE_CHECKING
 
 from ...base.notes import code_of
@@ -62,8 +62,10 @@ def _score_rows(scores: list[ScoreRecord]) -> list[list[str]]:
     others = scores[1:]
     if any(isfinite(other.drop) for other in others):
         drops = [f"{other.drop:.3g}" if isfinite(other.drop) else "n/a" for other in others]
-        ends = [f"{other.drop_low:.2g} to {other.drop_high:.2g}" if isfinite(other.drop) else "" for other in others]
-        rows += [["  drop", "baseline", *drops], ["  95% interval", "", *ends]]
+        rows.append(["  drop", "baseline", *drops])
+    ends = ["" if isnan(other.drop_low) else f"{other.drop_low:.2g} to {other.drop_high:.2g}" for other in others]
+    if any(ends):
+        rows.append(["  95% interval", "", *ends])
     return rows
 
 # %% ../../../nbs/questions/compare/03_table.ipynb #950568e0
