@@ -42,7 +42,7 @@ def _asked_for(decision: "Decision") -> str:
         side = "at least" if entry.figure.better == "higher" else "at most"
         parts.append(f"{entry.title} {side} {format_in(entry.figure.unit, limit)}")
     if requirements.max_drop is None:
-        parts.append("Outputs that agree")
+        parts.append("The same outputs")
     else:
         parts.append(f"A drop in score of at most {requirements.max_drop:g}")
     parts.append(f"Ranked by: {representative(_column(decision, requirements.by)).title}.")
