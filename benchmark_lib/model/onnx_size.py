@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ..base.notes import Note
 from ..data.metrics import SizeRecord
 from .onnx_file import files_beside, graphs_of, read_outline, values_of
-from .onnx_weights import Stored, is_parameter, stored_in
+from .onnx_weights import Stored, is_parameter, is_state_or_mask, stored_in
 
 # %% ../../nbs/model/13_onnx_size.ipynb #570d57dd
 Array = NDArray[Any]
@@ -144,7 +144,7 @@ def size_of_onnx(path: Path) -> SizeRecord:
         by_dtype[values.dtype.name] += _stored_bytes(values)
         if stored.sparse is not None:
             by_dtype["int64"] += values_of(stored.sparse.indices, path.parent).nbytes
-        if is_parameter(stored):
+        if is_parameter(stored) and not is_state_or_mask(stored, values):
             count, own_zeros = _count(stored, values, path.parent)
             params += count
             zeros += own_zeros

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
-from weakref import WeakKeyDictionary, finalize
+from weakref import WeakKeyDictionary, WeakSet, finalize
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -47,6 +48,18 @@ class _Shadows:
     def __init__(self) -> None:
         self.storages: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
         self.held: Counter[str] = Counter()  # apart from `self`, which a finalizer must not keep alive
+        self.made_up: WeakSet[UntypedStorage] = WeakSet()  # values that we assumed, and what is computed from them
+        self.showed_made_up = False  # whether the model has looked at any of those
+
+    def any_made_up(self, tensors: list[Tensor]) -> bool:
+        return any(x.layout == torch.strided and x.untyped_storage() in self.made_up for x in tensors)
+
+    def mark_made_up(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.is_meta:
+                self.made_up.add(tensor.untyped_storage())
+            else:  # where the model can read it unseen
+                self.showed_made_up = True
 
     def knows(self, tensor: Tensor) -> bool:
         if not tensor.is_meta:
@@ -123,6 +136,8 @@ def _on_shadows(shadows: _Shadows, op: Op) -> Any:
 
 def _from_values(shadows: _Shadows, op: Op) -> Any:
     "The result of an op that the meta device refused."
+    if shadows.any_made_up(op.inputs()):
+        shadows.showed_made_up = True
     if all(map(shadows.knows, op.inputs())):
         output = _on_shadows(shadows, op)
         return output if op.name == "aten::_to_copy" else map_tensors(shadows.on_meta, output)
@@ -156,6 +171,8 @@ def _follow(shadows: _Shadows, op: Op, output: Any) -> None:
             for tensor, values, new in zip(made, real, is_new, strict=True):
                 if new:
                     shadows.keep(tensor, values)
+            if not needs_only_shapes and shadows.any_made_up(given):
+                shadows.mark_made_up([*written, *compress(made, is_new)])
             return
     shadows.forget(written)
 
@@ -169,6 +186,14 @@ def _without_kernel_limits(proceed: Callable[[Op], Any], op: Op) -> Any:
         left, right, *rest = op.args
         return proceed(replace(op, args=(left.bfloat16(), right.bfloat16(), *rest))).to(left.dtype)
     return proceed(op)
+
+
+def _with_lengths_on_cpu(shadows: _Shadows, op: Op) -> Op:
+    "The sample's lengths came to the meta device with the rest of it, and torch takes them only on the CPU."
+    if op.name != "aten::_pack_padded_sequence" or shadows.any_made_up([op.args[1]]):
+        return op
+    padded, lengths, *rest = op.args
+    return replace(op, args=(padded, shadows.real(lengths), *rest))
 
 
 class MetaValues(Interceptor):
@@ -187,7 +212,9 @@ class MetaValues(Interceptor):
                 return self.shadows.on_meta(tensor)
             if tensor is not tensors[0]:  # the first is the ids, which choose no path
                 self.assumed = True
-            return self.shadows.on_meta(torch.ones_like(tensor, device=_CPU))
+            ones = self.shadows.on_meta(torch.ones_like(tensor, device=_CPU))
+            self.shadows.mark_made_up([ones])
+            return ones
 
         return map_inputs(prepared, sample)
 
@@ -195,6 +222,7 @@ class MetaValues(Interceptor):
         return _keeping_literals(proceed, function, args, kwargs)
 
     def run_op(self, proceed: Callable[[Op], Any], op: Op) -> Any:
+        op = _with_lengths_on_cpu(self.shadows, op)
         given = op.inputs()
         on_meta = op
         if any(x.is_meta for x in given):

@@ -6,12 +6,14 @@
 __all__ = ['predict_memory']
 
 # %% ../../nbs/ops/15_prediction.ipynb #3bdd3fb7
+from dataclasses import replace
+
 import numpy as np
 
 from ..base.errors import UnsupportedDeviceError
 from ..base.notes import Note
 from ..base.units import MIB
-from ..data.metrics import MemoryRecord
+from ..data.metrics import PEAK_FIGURES, MemoryRecord
 from .chance import DRAWS, Draw
 from .cpu_paths import CpuPaths
 from .lifetimes import LiveTensors
@@ -26,6 +28,16 @@ _PREDICTED = Note(
     "workspaces, cache and context are not in it.",
     "predicted",
 )
+_ASSUMED_PATH = Note(
+    "A lower bound: the model's path depends on a mask or other integer input that is on the meta device, and was "
+    "taken to be all ones. Pass the mask and the ids on the CPU, where they keep their values.",
+    "assumed_path",
+    "wrong",
+)
+
+
+def _as_bound(record: MemoryRecord) -> MemoryRecord:
+    return replace(record, lower_bounds=PEAK_FIGURES, notes=(_PREDICTED, _ASSUMED_PATH))
 
 
 def _predict_draw(step: Step, draw: Draw) -> MemoryRecord:
@@ -36,13 +48,14 @@ def _predict_draw(step: Step, draw: Draw) -> MemoryRecord:
     workspaces = Workspaces()
     account.follow(call, [workspaces], interceptors=[CpuPaths(), draw, values])
     call_bytes = float(np.max(account.by_kind().sum(axis=1) + (workspaces.sizes_bytes or [0])))
-    return MemoryRecord(
+    record = MemoryRecord(
         peak_mib=(account.resident.total() + call_bytes) / MIB,
         weights_mib=account.resident_bytes("weights") / MIB,
         activations_mib=call_bytes / MIB,
         predicted=True,
         notes=(_PREDICTED,),
     )
+    return _as_bound(record) if values.shadows.showed_made_up else record
 
 
 def predict_memory(step: Step) -> MemoryRecord:
@@ -58,4 +71,5 @@ def predict_memory(step: Step) -> MemoryRecord:
         peaks += [_predict_draw(step, Draw(index, step.work.device)) for index in range(1, DRAWS)]
     elif step.work.trains:
         peaks = [_predict_draw(step, Draw(1, step.work.device))]
-    return max(peaks, key=lambda record: record.peak_mib)
+    highest = max(peaks, key=lambda record: record.peak_mib)
+    return _as_bound(highest) if any(record.lower_bounds for record in peaks) else highest

@@ -41,6 +41,7 @@ from benchmark_lib.runtimes.flattening import (
     as_tensors,
     ensure_one_form,
     grown_to,
+    ignored_keywords,
     matched_inputs,
     named_tensors,
     restructurer,
@@ -228,10 +229,22 @@ def _from_module(
     )
 
 
+def _ignored_notes(loader: Loader, samples: Sequence[Inputs]) -> tuple[Note, ...]:
+    ignored = {keyword for sample in samples for keyword in ignored_keywords(loader.input_names, sample)}
+    if not ignored:
+        return ()
+    text = (
+        f"The file ran without {sorted(ignored)}, since it takes only {loader.input_names}. An exporter drops an "
+        "input that the model does not use. Check the name, or leave it out of the sample."
+    )
+    return (Note(text, "ignored_input"),)
+
+
 def _from_file(backend: FileBackend, samples: Sequence[Inputs], path: Path, target: Target) -> Artifact:
     bind = backend.foreign_binder(path, target)
     loader, growth_bytes = _load_and_call(backend, path, samples, bind, target)
-    return Artifact(bound_once(samples, partial(bind, loader)), as_tensors, process_peak_growth_bytes=growth_bytes)
+    call = bound_once(samples, partial(bind, loader))
+    return Artifact(call, as_tensors, notes=_ignored_notes(loader, samples), process_peak_growth_bytes=growth_bytes)
 
 # %% ../../nbs/runtimes/13_file_backend.ipynb #96a653b0
 def _thread_notes(backend: FileBackend, target: Target) -> list[Note]:
@@ -253,7 +266,7 @@ def described(artifact: Artifact, backend: FileBackend, path: Path, target: Targ
     return replace(
         artifact,
         size=size,
-        notes=(*notes, *_thread_notes(backend, target)),
+        notes=(*artifact.notes, *notes, *_thread_notes(backend, target)),
         hidden_memory=Note(hidden, "hidden_memory", "fact", figure="peak_mib"),
         has_own_threads=backend.has_own_threads,
     )

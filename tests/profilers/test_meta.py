@@ -81,3 +81,45 @@ def test_the_predicted_peak_of_a_convolution_has_its_padded_channels(channels, g
     model, x = nn.Conv2d(channels, channels, 3, padding=1, groups=groups), torch.randn(2, channels, 64, 64)
     measured = bl.measure_memory(model, x, isolate=False).peak_mib
     assert bl.measure_memory(model.to("meta"), x, isolate=False).peak_mib == pytest.approx(measured, rel=0.1)
+
+
+def by_a_copy_of_the_mask(x, mask):
+    flags = torch.zeros(len(x), device=x.device)
+    flags[:] = mask
+    return x if flags.all() else x.repeat(9, 1)
+
+
+USES_OF_A_MASK = {  # and whether the path depends on it
+    "tested": (lambda x, mask: x if (mask == 1).all() else x.repeat(9, 1), True),
+    "listed": (lambda x, mask: x.repeat(7 - sum(mask.tolist()), 1), True),
+    "index": (lambda x, mask: x[mask == 0], True),
+    "copied": (by_a_copy_of_the_mask, True),
+    "multiplied": (lambda x, mask: x * mask[:, None], False),
+    "only its shape": (lambda x, mask: x[: int(torch.ones_like(mask).sum())], False),
+}
+
+
+@pytest.mark.parametrize("name", USES_OF_A_MASK)
+def test_a_peak_is_a_bound_if_its_path_depended_on_a_mask_without_values(name):
+    choose, is_read = USES_OF_A_MASK[name]
+    model, x = Steered(choose).to("meta"), torch.empty(6, 8, device="meta")
+    mask = torch.tensor([1, 1, 1, 0, 0, 0])
+    known, assumed = (bl.measure_memory(model, (x, one), isolate=False) for one in (mask, mask.to("meta")))
+    assert not known.lower_bounds
+    assert ("peak_mib" in assumed.lower_bounds) == ("assumed_path" in map(code_of, assumed.notes)) == is_read
+    assert assumed.peak_mib < known.peak_mib if is_read else assumed.peak_mib == known.peak_mib
+
+
+@pytest.mark.parametrize(("lengths", "workload"), [([5, 3], bl.Inference()), ([2, 5], bl.Training())])
+def test_the_lengths_of_a_packed_sequence_stay_on_the_cpu(lengths, workload):
+    class Packing(nn.LSTM):
+        def forward(self, x, given):
+            packed = nn.utils.rnn.pack_padded_sequence(x, given, enforce_sorted=lengths[0] > lengths[1])
+            return nn.utils.rnn.pad_packed_sequence(super().forward(packed)[0])[0]
+
+    model, sample = Packing(8, 8), (torch.ones(5, 2, 8), torch.tensor(lengths))
+    real = bl.measure_compute(model, sample, workload=workload, isolate=False)
+    sample = (sample[0].to("meta"), sample[1])
+    assert bl.measure_compute(model.to("meta"), sample, workload=workload, isolate=False).macs == real.macs
+    memory = bl.measure_memory(model, sample, workload=workload, isolate=False)
+    assert memory.peak_mib > 0 and not memory.lower_bounds

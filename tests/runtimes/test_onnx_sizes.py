@@ -164,3 +164,36 @@ def test_bytes_that_an_unknown_op_reads_are_a_bound(tmp_path):
     nodes = [node("Experts", ["x", "w"], ["y"], domain="vendor")]
     size = size_of_onnx(save(tmp_path / "net.onnx", nodes, [tensor(np.ones((4, 4), np.int8), "w")], 4))
     assert (size.num_params, size.lower_bounds) == (16, ("num_params",)) and math.isnan(size.sparsity)
+
+
+LOWER = np.tril(np.ones((4, 4)))
+ADDED = [node("Add", ["x", "c"], ["y"])]
+EXPANDED_STATE = [node("Expand", ["c", "shape"], ["h"]), node("GRU", ["x", "w", "r", "", "", "h"], ["y"])]
+CONSTANTS = {  # its values, what reads it, and whether it is a parameter
+    "first state": (np.zeros((1, 4, 4)), [node("LSTM", ["x", "w", "r", "", "", "c", "c"], ["y"])], False),
+    "expanded state": (np.zeros((1, 1, 4)), EXPANDED_STATE, False),
+    "learned state": (np.full((1, 1, 4), 0.3), EXPANDED_STATE, True),
+    "added mask": (-1e4 * (1 - LOWER), ADDED, False),
+    "infinite mask": (np.where(LOWER, 0, -np.inf), ADDED, False),
+    "compared mask": (LOWER, [node("Slice", ["c", "a", "b"], ["d"]), node("Equal", ["d", "x"], ["y"])], False),
+    "selecting mask": (LOWER, [node("Cast", ["c"], ["d"], to=9), node("Where", ["d", "x", "x"], ["y"])], False),
+    "bias of zeros": (np.zeros(4), ADDED, True),
+    "bias of one gate": (np.array([0, 1, 0, 0]), ADDED, True),
+    "positions of zeros": (np.zeros((1, 4, 4)), ADDED, True),
+    "also multiplied": (LOWER, [*ADDED, node("MatMul", ["y", "c"], ["z"])], True),
+}
+
+
+@pytest.mark.parametrize("name", CONSTANTS)
+def test_a_first_state_and_a_mask_are_bytes_and_no_parameters(name, tmp_path):
+    values, nodes, is_parameter = CONSTANTS[name]
+    size = size_of_onnx(save(tmp_path / "net.onnx", nodes, [tensor(np.float32(values), "c")], 4))
+    assert size.weight_bytes == 4 * values.size
+    assert (size.num_params, size.sparsity) == ((values.size, (values == 0).mean()) if is_parameter else (0, 0))
+
+
+@pytest.mark.parametrize("extra", [(), ("stray",)])
+def test_a_keyword_that_the_file_does_not_take_is_named(extra, tmp_path):
+    sample = dict.fromkeys(("x", *extra), torch.ones(1, 64))
+    speed = bl.measure_speed(product(tmp_path / "net.onnx"), sample, steps=1, warmup=0, isolate=False)
+    assert ["stray" in note for note in speed.notes if note.code == "ignored_input"] == [True] * len(extra)
