@@ -187,15 +187,17 @@ def explore(search: Search, techniques: Sequence[Technique]) -> None:
     for technique in able:
         if technique.is_runtime and technique.rounds_to == "int8":
             _try_runtime(search, technique)
+    others = [technique for technique in able if technique.is_runtime and technique.rounds_to != "int8"]
+    if others:  # so that there is a gain to ship, even if mending INT8 uses up the time
+        _try_runtime(search, others[0])
     for trial in _fastest_first(search.trials.done.values()):
         if any(technique.rounds_to == "int8" for technique in trial.variant.techniques):
             _leave_layers_in_float(search, trial)
     together = _on_top_of(_winning_conversions(search), Variant())
     if len(together.techniques) > 1:
         search.attempt(together)
-    for technique in able:
-        if technique.is_runtime and technique.rounds_to != "int8":
-            _try_runtime(search, technique)
+    for technique in others[1:]:
+        _try_runtime(search, technique)
 
 # %% ../../../nbs/questions/tune/04_search.ipynb #bbde943e
 _MOST_CONFIRMED = 3
