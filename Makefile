@@ -18,10 +18,12 @@ quick: .venv/.dev
 test: .venv/.dev
 	$(MAKE) --no-print-directory run-tests
 
+# The tests start hundreds of processes. Where Python writes no bytecode, each would compile the package again.
 run-tests:
+	$(VENV)/bin/python -m compileall -q benchmark_lib
 	OMP_WAIT_POLICY=passive $(VENV)/bin/nbdev-test --n-workers 2
 	$(IN_PARALLEL)
-	$(IN_PARALLEL) tests/simulated
+	$(IN_PARALLEL) --dist load tests/simulated
 
 # The tests and the demo on the newest release of torch, which the lock holds back.
 NEWEST = .venv-newest
@@ -70,6 +72,8 @@ docs: .venv/.dev
 .venv/bin/python:
 	$(PYTHON) -m venv .venv
 
+# pip would compile on one core, and the packages' own tests too. A few files are for other Pythons, and fail.
 .venv/.%: settings.ini setup.py constraints.txt | .venv/bin/python
-	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	.venv/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$*]"
+	.venv/bin/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@

@@ -9,6 +9,7 @@ from .gate.check import check as check
 from .loading import load as load
 from .model.inputs import Inputs as Inputs
 from .model.samples import Samples as Samples
+from .model.stream import Stream as Stream
 from .ops.counting import register_macs as register_macs
 from .questions.compare.compare import compare as compare
 from .questions.compare.compare_backends import compare_backends as compare_backends
@@ -40,6 +41,7 @@ from .runtimes.compiled import Compile as Compile
 from .runtimes.cuda_graph import CudaGraph as CudaGraph
 from .runtimes.onnx import OnnxRuntime as OnnxRuntime
 from .runtimes.openvino import OpenVino as OpenVino
+from .workloads.custom_step import CustomStep as CustomStep
 from .workloads.generation import Generation as Generation
 from .workloads.serving import Serving as Serving
 from .workloads.training import Training as Training

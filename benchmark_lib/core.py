@@ -82,13 +82,20 @@ def _label(part: object, model: object) -> str:
     return f"`{name}`" if name else "The model"
 
 
+def _needs_other_ranks(part: object) -> bool:
+    if isinstance(part, nn.parallel.DistributedDataParallel):
+        return bool(part.process_group.size() > 1)
+    is_first_fsdp = type(part).__name__ == "FullyShardedDataParallel"
+    return is_first_fsdp or (isinstance(part, nn.Parameter) and is_shard(part))
+
+
 def ensure_not_replicated(model: object, target: Device | None = None, parts: Sequence[object] = ()) -> None:
     "Raise if sharding or a `DataParallel` would spread a call over several devices, or pull it away from `target`."
     for part in parts or reachable(model):
-        if isinstance(part, nn.Parameter) and is_shard(part):
+        if _needs_other_ranks(part):
             text = (
-                "The model is sharded, so a call needs other processes, and a measurement covers one. "
-                'Measure it before it is sharded, or ask for `metrics="size"` alone.'
+                "A call of this model needs other processes. For DDP and FSDP2, `benchmark` and the `measure_` "
+                "functions work if every rank calls them. For all else, pass the model as it was before it was wrapped."
             )
             raise UnsupportedDeviceError(Note(text, "sharded"))
         if isinstance(part, nn.DataParallel) and part.device_ids:

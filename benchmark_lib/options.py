@@ -22,7 +22,7 @@ from .workloads.work import PRECISIONS, Inference, Workload
 # %% ../nbs/01_options.ipynb #5d93b1dd
 MAX_TIME_S = 1.5
 _LEAST = {"threads": 1, "warmup": 0, "steps": 1, "batch_size": 1}
-_OF_COMPARE = ("rtol", "atol")  # which `compare` takes by name, and no other entry does
+_OF_COMPARE = ("rtol", "atol")  # which `compare` and `tune` take by name, and no other entry does
 
 
 def _check_fields(part: Any) -> None:
@@ -61,7 +61,8 @@ class Setup:
         _check_fields(self)
         if not isinstance(self.workload, Workload):
             raise TypeError(
-                f"`workload` must be Inference(), Training(), Generation() or Serving(), not {self.workload!r}."
+                "`workload` must be Inference(), Training(), CustomStep(), Generation() or Serving(), "
+                f"not {self.workload!r}."
             )
         object.__setattr__(self, "backend", parse_backend(self.backend))
         if self.precision is not None:

@@ -68,6 +68,15 @@ def _is_only_predicted(subject: Subject, tasks: Sequence[Task]) -> bool:
     return needs == {"placed"} and is_on_meta(subject.model)
 
 
+def _may_be_predicted_for(job: Job, device: Device) -> bool:
+    "Whether the job may not need the device to be here. Of a model that it has yet to build, only the job can tell."
+    if device.kind != "cuda":
+        return False
+    if callable(job.subjects):
+        return all(task.predicts for task in job.tasks if task.on_device)
+    return all(_is_only_predicted(subject, job.tasks) for subject in job.subjects)
+
+
 def _guard(
     job: Job, device: Device, options: Options, earlier: Outcome, excluded: Mapping[str, BenchmarkError]
 ) -> None:
@@ -76,7 +85,8 @@ def _guard(
         for subject in job.subjects:
             if not _is_only_predicted(subject, job.tasks):
                 subject.ensure_supported(device)
-    device.ensure_present()
+    if not _may_be_predicted_for(job, device):
+        device.ensure_present()
     if device.name in excluded:
         raise excluded[device.name]
     if device.is_extra:

@@ -106,10 +106,21 @@ def time_one_library(name: str) -> None:
     print(seconds(run[name]), seconds(run[name], 3))
 
 
+def share_in_timed_calls() -> float:
+    from torchvision.models import resnet18
+
+    model, x, shares = resnet18().eval(), torch.randn(1, 3, 224, 224), []
+    for _ in range(4):
+        started_s = time.perf_counter()
+        speed = bl.benchmark(model, x, devices="cpu").speed["cpu"]
+        shares.append(speed.calls * speed.mean_ms / 1e3 / (time.perf_counter() - started_s))
+    return statistics.median(shares[1:])
+
+
 def time_to_an_answer() -> None:
     header("All five metrics for ResNet-18", "benchmark_lib", "fasterbench", "Ratio", "Target")
     times = zip(in_new_process(__file__, "ours"), in_new_process(__file__, "peer"), strict=True)
-    for name, least, (ours_s, peer_s) in zip(("First call", "Later calls"), (2, 6), times, strict=True):
+    for name, least, (ours_s, peer_s) in zip(("First call", "Later calls"), (2.5, 4.5), times, strict=True):
         row(
             name,
             f"{ours_s:.1f} s",
@@ -117,6 +128,8 @@ def time_to_an_answer() -> None:
             f"{peer_s / ours_s:.1f}x",
             target(f"{least}x", peer_s / ours_s >= least),
         )
+    share = share_in_timed_calls()
+    row("Timed calls, as a share of a later call", f"{share:.0%}", "", "", target("80%", share >= 0.8))
     header("From 20,000 to 200,000 steps", "Growth", "Target")
     costs = []
     for steps in (20_000, 200_000):

@@ -7,7 +7,7 @@ import numpy as np
 from common import header, row, target
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from score_draws import KINDS, choose_ships, coverage, search_ships
+from score_draws import KINDS, choose_ships, coverage, search_ships, stops_wrongly
 
 COUNTS = (2, 5, 20, 100, 1000)
 DROPS = (0.002, 0.02, 0.1, 0.3)
@@ -32,3 +32,9 @@ for name, kind in KINDS.items():
     shares.append(np.mean([search_ships(*drawn, rng) for _ in range(SEARCHES)]))
     power = np.mean([choose_ships(kind, EXAMPLES, 0.01, MAX_DROP, 2, rng) for _ in range(CHOICES)])
     row(name, *(f"{share:.1%}" for share in shares), target("5%", max(shares) <= 0.05), f"{power:.0%}")
+
+header("Stops the score of one that would pass", "Examples at random", "Losses first", "Target")
+for name, kind in KINDS.items():
+    drawn = (kind, 1000, 0.015, MAX_DROP, rng)
+    shares = [np.mean([stops_wrongly(*drawn, is_sorted) for _ in range(SEARCHES)]) for is_sorted in (False, True)]
+    row(name, *(f"{share:.1%}" for share in shares), target("0.1%", max(shares) <= 0.001))

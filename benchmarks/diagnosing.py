@@ -1,15 +1,13 @@
 """`diagnose` on known answers, and predicted memory beside torch's MemTracker. Name parts to run only those."""
 
-import resource
 import statistics
 import sys
-import time
 from functools import partial
 
 import torch
 import torchvision
 import transformers
-from common import header, in_new_process, row, seconds, target
+from common import header, row, seconds, target
 from torch import nn
 
 import benchmark_lib as bl
@@ -45,19 +43,6 @@ def cost() -> None:
     plain_s = seconds(partial(bl.benchmark, model, x, devices="cpu", threads=2), 3)
     ratio = seconds(partial(bl.diagnose, model, x, threads=2)) / plain_s
     row("Diagnosing ResNet-50, over benchmarking it", f"{ratio:.1f}x", target("3x", ratio <= 3))
-    time_s, peak_gib, predicted_gib = in_new_process(__file__, "llama")
-    cells = f"{time_s:.0f} s, {peak_gib:.2f} GiB", target("60 s, 2 GiB", time_s < 60 and peak_gib < 2)
-    row(f"Predicting {predicted_gib:,.0f} GiB for a 70B Llama's training step", *cells)
-
-
-def llama() -> None:
-    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
-    with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_key_value_heads=8)).bfloat16()
-    ids, start_s = torch.ones(1, 4096, dtype=torch.long), time.perf_counter()
-    memory = bl.measure_memory(model, {"input_ids": ids, "labels": ids}, workload=bl.Training(), isolate=False)
-    peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(time.perf_counter() - start_s, peak_gib, memory.peak_mib / 1024)
 
 
 def architectures():

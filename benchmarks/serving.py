@@ -72,22 +72,40 @@ def loadgen_p99_ms(call, rate_per_s: float) -> float:
     return int(re.search(r"99.00 percentile latency \(ns\)\s*: (\d+)", summary)[1]) / 1e6
 
 
+def search_with_loadgen(call, limit_ms: float, high: float) -> tuple[float, float]:
+    """The rate that five halvings find, and the time that they take."""
+    low, start_s = 0.0, time.perf_counter()
+    for _ in range(5):
+        middle = (low + high) / 2
+        low, high = (middle, high) if loadgen_p99_ms(call, middle) <= limit_ms else (low, middle)
+    return (low + high) / 2, time.perf_counter() - start_s
+
+
+def known_answer() -> None:
+    """Both searches on a model that is like ResNet-18 here, and whose time does not drift with the machine's speed."""
+    service_s, limit_ms = 0.025, 300
+    exact = exact_rate({service_s: 1.0}, limit_ms / 1e3)
+    found, ours_s = timed_capacity(lambda: spin(service_s), (), p99_ms=limit_ms)
+    peer, peer_s = search_with_loadgen(lambda: spin(service_s), limit_ms, 1 / service_s)
+    header("25 ms a call, for a p99 of 300 ms", "Rate", "Error", "Time", "Target")
+    row("Theory", f"{exact:.1f}/s", "", "", "")
+    error = found.rate_per_s / exact - 1
+    row("`capacity`", f"{found.rate_per_s:.1f}/s", f"{error:+.1%}", f"{ours_s:.0f} s", target("10%", abs(error) <= 0.1))
+    row("LoadGen, halving five times", f"{peer:.1f}/s", f"{peer / exact - 1:+.1%}", f"{peer_s:.0f} s", "")
+
+
 def loadgen() -> None:
     from torchvision.models import resnet18
 
     model, x, limit_ms = resnet18().eval().requires_grad_(False), torch.randn(1, 3, 224, 224), 300
-    low, high = 0, 1e3 / bl.measure_speed(model, x).mean_ms
+    high = 1e3 / bl.measure_speed(model, x).mean_ms
     found, ours_s = timed_capacity(model, x, p99_ms=limit_ms)
-    start_s = time.perf_counter()
-    for _ in range(5):
-        middle = (low + high) / 2
-        low, high = (middle, high) if loadgen_p99_ms(lambda: model(x), middle) <= limit_ms else (low, middle)
-    peer, peer_s = (low + high) / 2, time.perf_counter() - start_s
+    peer, peer_s = search_with_loadgen(lambda: model(x), limit_ms, high)
     header(f"ResNet-18, for a p99 of {limit_ms} ms", "`capacity`", "LoadGen, halving five times", "Target")
     row("Rate", f"{found.rate_per_s:.1f}/s", f"{peer:.1f}/s", target("10%", abs(found.rate_per_s / peer - 1) <= 0.1))
     row("Time", f"{ours_s:.0f} s", f"{peer_s:.0f} s", target("a fifth", ours_s <= peer_s / 5))
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["theory", "loadgen"]:
+    for part in sys.argv[1:] or ["theory", "known_answer", "loadgen"]:
         globals()[part]()

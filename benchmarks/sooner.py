@@ -1,7 +1,9 @@
 """How long the large jobs take, and where their time goes. Name parts to run only those."""
 
+import compileall
 import random
 import statistics
+import subprocess
 import sys
 import tempfile
 from contextlib import nullcontext
@@ -70,11 +72,31 @@ def five_variants() -> None:
     row("Timed calls, as a share of all but the preparing", f"{share:.0%}", target("50%", share >= 0.5))
 
 
+EARLIER_RELEASE = "3ae2b32"
+MANY_MODULES = """
+import time, torch, benchmark_lib as bl
+from torch import nn
+model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)) for _ in range(5000)))
+bl.benchmark(nn.ReLU(), torch.ones(1), devices="cpu", max_time=0.1)
+started_s = time.perf_counter()
+bl.benchmark(model, torch.randn(2, 8), devices="cpu")
+print(time.perf_counter() - started_s)
+"""
+
+
 def many_modules() -> None:
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)) for _ in range(5000)))
-    time_s, result = timed(partial(bl.benchmark, model, torch.randn(2, 8), devices="cpu"))
-    passes = 1e3 * time_s / result.speed["cpu"].p50_ms
-    row("All five metrics for 20,000 modules", f"{time_s:.1f} s, or {passes:.0f} forward passes", "")
+    """Three turns each for this checkout and for the release before it."""
+    root = Path(__file__).parents[1]
+    with tempfile.TemporaryDirectory() as earlier:
+        archive = subprocess.check_output(["git", "archive", EARLIER_RELEASE], cwd=root)
+        subprocess.run(["tar", "-x"], input=archive, cwd=earlier, check=True)
+        compileall.compile_dir(Path(earlier, "benchmark_lib"), quiet=2)
+        times_s = {root: [], earlier: []}
+        for folder in [root, earlier] * 3:
+            times_s[folder].append(float(subprocess.check_output([sys.executable, "-c", MANY_MODULES], cwd=folder)))
+    now_s, before_s = map(statistics.median, times_s.values())
+    measured = f"{now_s:.1f} s, against {before_s:.1f} s in 0.1.0"
+    row("All five metrics for 20,000 modules", measured, target("half", now_s <= before_s / 2))
 
 
 def spinning() -> None:

@@ -1,136 +1,131 @@
-"""`tune` on three pretrained models, beside an exhaustive search. Name models to run only those.
+"""`tune` on six pretrained models, beside NNCF, Olive and variants made by hand. Name models to run only those.
 
-With --quick, `torch.compile` is the only variant that is tried beside it. It downloads the models.
-The examples are made here, and each float model labels its own.
+It needs the `tuning-peers` extra, and downloads the models. All get the same samples, examples and `max_drop`. A peer
+is represented by its fastest variant that keeps `max_drop` on as many other examples, as `tune` must. What `tune` chose
+is exported, and is loaded from that folder.
 """
 
-import itertools
-import os
-import random
+import argparse
+import contextlib
+import runpy
 import statistics
 import sys
 import tempfile
 import time
+from pathlib import Path
 
-import matplotlib.cbook
-import timm
-import torch
-import transformers
+import numpy as np
+import pretrained
+import tuning_peers as peers
 from common import header, row, target
-from PIL import Image
-from torchvision import transforms
 
 import benchmark_lib as bl
-from benchmark_lib.base.progress import Progress
-from benchmark_lib.engine.subject import Subject
-from benchmark_lib.options import Options
-from benchmark_lib.profilers.speed import Speed
-from benchmark_lib.questions.tune.search import Search
-from benchmark_lib.questions.tune.techniques import TECHNIQUES, Compiled, FewerThreads
-from benchmark_lib.questions.tune.trials import Trials
-from benchmark_lib.questions.tune.variant import Case, Variant
 
-EXAMPLES, TIMED, MAX_DROP = 400, 24, 0.03
-PARTS = "plot", "acting", "music", "ending", "dialogue", "pacing", "camera work"
-WORDS = "dull", "superb", "a mess", "moving", "fine", "forgettable", "clever", "too long", "odd", "a delight"
+EXAMPLES = 600
+SAMPLES = 64
+MAX_DROP = 0.03
+NOISE = 1.05  # within which two latencies count as the same
+TRANSFORMERS = ("ViT-tiny", "DistilBERT", "MiniLM")
 
 
-def sentences(name: str, seed: int):
-    rng, tokenizer = random.Random(seed), transformers.AutoTokenizer.from_pretrained(name)
-    for _ in range(EXAMPLES):
-        clauses = [f"the {rng.choice(PARTS)} was {rng.choice(WORDS)}" for _ in range(rng.randint(1, 6))]
-        yield dict(tokenizer(rng.choice([", and ", ", but "]).join(clauses), return_tensors="pt"))
+def latencies_ms(calls: dict, inputs: list, rounds: int) -> dict[str, np.ndarray]:
+    """The mean call of each round. The candidates take turns."""
+    passes = {name: [] for name in calls}
+    order = list(calls)
+    for _ in range(rounds):
+        for name in order:
+            time.sleep(0.1)  # for the last one's threads to stop spinning
+            calls[name](**inputs[0])
+            start_s = time.perf_counter()
+            for arrays in inputs:
+                calls[name](**arrays)
+            passes[name].append(1e3 * (time.perf_counter() - start_s) / len(inputs))
+        order = order[1:] + order[:1]
+    return {name: np.array(times) for name, times in passes.items()}
 
 
-def crops(_name: str, seed: int):
-    torch.manual_seed(seed)
-    photo = Image.open(matplotlib.cbook.get_sample_data("grace_hopper.jpg"))
-    for _ in range(EXAMPLES):
-        yield {"x": (transforms.ToTensor()(transforms.RandomResizedCrop(224)(photo))[None] - 0.45) / 0.225}
+def mean_score(call, examples: pretrained.Examples) -> float:
+    return statistics.fmean(examples.score(lambda **inputs: call(**peers.arrays_of(inputs))))
 
 
-def same_class(output, expected) -> float:
-    return float(getattr(output, "logits", output).argmax() == getattr(expected, "logits", expected).argmax())
+def best_of(variants: dict, timed: list, exact, drop_of) -> tuple[str, object] | None:
+    times = {name: np.median(one) for name, one in latencies_ms(variants, timed, rounds=5).items()}
+    for name in sorted(times, key=times.get):
+        is_exact = all(np.allclose(variants[name](**arrays), exact(**arrays), atol=1e-3) for arrays in timed)
+        if is_exact or drop_of(variants[name]) <= MAX_DROP:
+            return name, variants[name]
+        print(f"{name} loses too much, at {times[name]:.3g} ms", file=sys.stderr)
+    return None
 
 
-def cosine(output, expected) -> float:
-    return torch.cosine_similarity(*(one.last_hidden_state.float().mean(1) for one in (output, expected))).item()
-
-
-MODELS = {
-    "DistilBERT": (
-        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-        transformers.AutoModelForSequenceClassification.from_pretrained,
-        sentences,
-        same_class,
-    ),
-    "ResNet-18": ("resnet18.a1_in1k", lambda name: timm.create_model(name, pretrained=True), crops, same_class),
-    "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel.from_pretrained, sentences, cosine),
-}
-
-
-def scorer(model, data, judge):
-    labels = [model(**x) for x in data]
-    return lambda other: [judge(other(**x), label) for x, label in zip(data, labels, strict=True)]
-
-
-def plain_speedup(model, tuned, data) -> float:
-    def pass_s(call) -> float:
-        time.sleep(0.2)  # for the other's threads to stop spinning
-        start_s, _ = time.perf_counter(), [call(**x) for x in data]
-        return time.perf_counter() - start_s
-
-    return statistics.median([pass_s(model) / pass_s(tuned) for _ in range(8)][1:])
-
-
-def exhaustive(model, samples, score, requirements, is_quick: bool) -> tuple[Search, float]:
-    """Every variant, scored in full. Fewer threads are tried on the best alone, which makes this search shorter."""
+def tuned(model, seen, folder: Path, max_time: float):
     start_s = time.perf_counter()
-    subject = Subject.of(model, samples, Options())
-    case = Case(model, subject.samples)
-    trials = Trials(subject, case, [Speed()], score, Progress(False))
-    search = Search(trials, requirements, figures=[], deadline_s=float("inf"))
-    if is_quick:
-        trials.attempt(Variant((Compiled(),)))
-        return search, time.perf_counter() - start_s
-    able = [technique for technique in TECHNIQUES if not technique.obstacle(case)]
-    threads = [technique for technique in able if isinstance(technique, FewerThreads)]
-    others = [technique for technique in able if technique not in threads]
-    for group in (group for size in (1, 2, 3) for group in itertools.combinations(others, size)):
-        if all(Variant(group[:index]).takes(technique) for index, technique in enumerate(group)):
-            trials.attempt(Variant(group))
-    trials.attempt(Variant((*threads, *search.leader().variant.techniques)))
-    return search, time.perf_counter() - start_s
+    samples = bl.Samples(seen.inputs[:SAMPLES])
+    decision = bl.tune(model, samples, score=seen.score, max_drop=MAX_DROP, max_time=max_time, progress=False)
+    length_s = time.perf_counter() - start_s
+    print(decision, file=sys.stderr)
+    decision.export(folder)
+    return decision, runpy.run_path(str(folder / "load.py"))["load"](), length_s
 
 
-def report(label: str, is_quick: bool) -> None:
-    name, load, make, judge = MODELS[label]
-    model = load(name).eval().requires_grad_(False)
-    seen, unseen = ([*make(name, seed)] for seed in (0, 1))
-    samples, score = bl.Samples(seen[:TIMED]), scorer(model, seen, judge)
-    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
-        start_s, decision = time.perf_counter(), bl.tune(model, samples, score=score, max_drop=MAX_DROP)
-        tune_s, tuned = time.perf_counter() - start_s, decision.apply(model)
-        print(decision, file=sys.stderr)
-        reported, plain = decision.comparison.speedup(decision.name).value, plain_speedup(model, tuned, seen[:TIMED])
-        drop = 1 - statistics.fmean(scorer(model, unseen, judge)(tuned))
-    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
-        search, all_s = exhaustive(model, samples, score, decision.requirements, is_quick)
-    best, speedups = search.leader(), {name: trial.speedup.value for name, trial in search.trials.done.items()}
-    print(speedups, file=sys.stderr)
-    behind = 1 - speedups.get(decision.name, reported) / best.speedup.value
+def report(label: str, folder: Path, max_time: float) -> None:
+    model, seen, unseen = pretrained.load(label, EXAMPLES)
+    samples = [peers.arrays_of(inputs) for inputs in seen.inputs[:SAMPLES]]
+    timed = samples[:24]
+    is_transformer = label in TRANSFORMERS
+    path = folder / "float.onnx"
+    with contextlib.redirect_stdout(sys.stderr):
+        start_s = time.perf_counter()
+        peers.export(model, seen, path)
+        groups = {"NNCF": peers.by_nncf(path, samples, seen, MAX_DROP, is_transformer)}
+        nncf_s = time.perf_counter() - start_s
+        groups["Olive"] = peers.by_olive(path, samples, is_transformer)
+        groups["By hand"] = peers.by_hand(path, samples, is_transformer)
+    exact = peers.in_onnxruntime(path)
+    baseline = mean_score(exact, unseen)
+
+    def drop_of(call) -> float:
+        return baseline - mean_score(call, unseen)
+
+    best = {peer: best_of(variants, timed, exact, drop_of) for peer, variants in groups.items()}
+    del groups
+
+    decision, ours, tune_s = tuned(model, seen, folder / "tuned", max_time)
+    calls = {"`tune`": ours} | {peer: found[1] for peer, found in best.items() if found}
+    rounds = latencies_ms(calls, timed, rounds=30)
+    times = {name: np.median(one) for name, one in rounds.items()}
+    ours_ms = times.pop("`tune`")
+    # The machine's speed drifts, so the ratio is taken within each round.
+    lead, fastest = min((np.median(rounds[peer] / rounds["`tune`"]), peer) for peer in times)
+    drop = drop_of(ours)
+
     header(label, "Measured", "Target")
-    row("Choice", f"{decision.name}, {reported:.2f}x", "")
-    row("`torch.compile` alone", f"{speedups['compile']:.2f}x", "")
-    if is_quick:
-        row("Time", f"{tune_s:.0f} s", "")
-    else:
-        row(f"Behind the best of {len(speedups) - 1}, {best.name}", f"{behind:.0%}", target("10%", behind <= 0.1))
-        row("Time, and that of trying all", f"{tune_s:.0f} s, {all_s:.0f} s", target("a third", tune_s <= all_s / 3))
-    row("`apply` in a plain loop", f"{plain:.2f}x", target("10%", abs(plain / reported - 1) <= 0.1))
+    row(
+        "`tune`",
+        f"{decision.name}: {ours_ms:.3g} ms, {decision.comparison.speedup(decision.name).value:.2f}x eager",
+        "",
+    )
+    for peer, found in best.items():
+        row(peer, f"{found[0]}: {times[peer]:.3g} ms" if found else "nothing keeps `max_drop`", "")
+    row("Speed over the best of those", f"{lead:.2f}x {fastest}", target("no slower", lead * NOISE >= 1))
     row("Drop on unseen examples", f"{drop:.3f}", target(f"{MAX_DROP}", drop <= MAX_DROP))
+    time_target = target("twice", tune_s <= 2 * nncf_s) if label == "ResNet-18" else ""
+    row("Time to search, and NNCF's", f"{tune_s:.0f} s, {nncf_s:.0f} s", time_target)
+    if label == "ResNet-18":
+        hurried, _, hurried_s = tuned(model, seen, folder / "hurried", 2 * nncf_s)
+        speedup = hurried.comparison.speedup(hurried.name).value
+        row("With `max_time` at twice NNCF's", f"{hurried.name}: {speedup:.2f}x eager, in {hurried_s:.0f} s", "")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help=f"any of {', '.join(pretrained.MODELS)}; by default all")
+    parser.add_argument("--max-time", type=float, default=300, help="seconds for each search")
+    arguments = parser.parse_args()
+    for label in arguments.models or pretrained.MODELS:
+        with tempfile.TemporaryDirectory() as folder:
+            report(label, Path(folder), arguments.max_time)
 
 
 if __name__ == "__main__":
-    for chosen in [name for name in sys.argv[1:] if name != "--quick"] or MODELS:
-        report(chosen, "--quick" in sys.argv)
+    main()

@@ -7,8 +7,13 @@ website:
           - docs/measuring.md
           - docs/diagnosing.md
           - docs/comparing.md
+          - docs/studies.md
           - docs/real-data.md
           - docs/deciding.md
+          - docs/pipelines.md
+          - docs/shipping.md
+          - docs/training.md
+          - docs/large-models.md
           - docs/serving.md
           - docs/revisions.md
           - docs/sweeps.md
@@ -28,6 +33,7 @@ website:
           - auto: gate
           - auto: workloads
           - auto: runtimes
+          - auto: shipping
           - auto: "[0-9]*.ipynb"
       - section: Internals
         contents:

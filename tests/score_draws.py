@@ -12,18 +12,28 @@ import benchmark_lib as bl
 from benchmark_lib.base.stats import paired_drop
 from benchmark_lib.data.judgements import Agreement, ScoreRecord
 from benchmark_lib.data.metrics import SpeedRecord
+from benchmark_lib.data.table import column
 from benchmark_lib.devices.device import CPU
 from benchmark_lib.engine.outcome import Outcome
 from benchmark_lib.model.inputs import Inputs
 from benchmark_lib.profilers.speed import Speed
 from benchmark_lib.questions.compare.choosing import decide
 from benchmark_lib.questions.compare.measurement import Measurement, comparison_of
+from benchmark_lib.questions.compare.objections import most_lost
 from benchmark_lib.questions.compare.requirements import Requirements
+from benchmark_lib.questions.compare.scoring import record_of
 from benchmark_lib.questions.compare.speedups import judge
-from benchmark_lib.questions.tune.search import Search, confirm, explore
+from benchmark_lib.questions.tune.exploring import explore
+from benchmark_lib.questions.tune.futility import Bar, StoppableScore
+from benchmark_lib.questions.tune.proving import confirm
+from benchmark_lib.questions.tune.search import Search
+from benchmark_lib.questions.tune.sensitivity import Sensitivity
 from benchmark_lib.questions.tune.techniques import TECHNIQUES
-from benchmark_lib.questions.tune.trials import ORIGINAL, Trial, Trials
+from benchmark_lib.questions.tune.trial import Trial
+from benchmark_lib.questions.tune.trials import ORIGINAL, Trials
 from benchmark_lib.questions.tune.variant import Case, Variant
+from benchmark_lib.runtimes.int8_ladder import Rung
+from benchmark_lib.runtimes.onnx_backend import Int8Study
 
 
 class RightOrWrong:
@@ -112,31 +122,72 @@ def choose_ships(kind, count, drop, max_drop, candidates, rng):
 
 
 class DrawnTrials(Trials):
-    """Every variant is faster than the last, and has luck of its own, which is the worst for a search."""
+    """By default every variant is faster than the last, and closer, and has luck of its own: the worst for a search."""
 
-    def __init__(self, kind, count, drop, rng):
+    def __init__(self, kind, count, drop_of, rng, speedup_of=None, scoring_s=0):
         model = nn.Sequential(nn.Conv2d(1, 1, 1), *(nn.Linear(1, 1) for _ in range(8)))
-        self.case = Case(model, [Inputs(torch.ones(1, 1, 1, 1))])
+        self.case = Case(model, [Inputs(torch.full((1, 1, 1, 1), value)) for value in (1.0, 2.0)])
         self.deadline_s = math.inf
-        baseline = kind.baseline(rng, count)
-        self.draw = lambda: kind.candidate(rng, baseline, drop)
-        self.done = {ORIGINAL: Trial(Variant(), measured(ORIGINAL, baseline, 1), 0)}
+        self.workshop = None
+        self.score = self.draw
+        self.kind = kind
+        self.rng = rng
+        self.drop_of = drop_of
+        self.speedup_of = speedup_of or (lambda variant: 1.1 ** len(self.done))
+        self.scoring_s = scoring_s
+        self.baseline = kind.baseline(rng, count)
+        self.scored = []
+        self.done = {ORIGINAL: Trial(Variant(), measured(ORIGINAL, self.baseline, 1), is_checked=True)}
+
+    def draw(self, variant):
+        self.scored.append(variant.name)
+        return self.kind.candidate(self.rng, self.baseline, self.drop_of(variant))
 
     def attempt(self, variant, least_speedup, time_s):
-        self.done[variant.name] = Trial(variant, measured(variant.name, self.draw(), 1 + len(self.done)), 0)
+        agreement = Agreement(agrees=not variant.rounds_to, relative_error=0.9 ** len(self.done))
+        timed = measured(variant.name, self.baseline, self.speedup_of(variant))
+        unscored = replace(timed, agreement=agreement, score=ScoreRecord(status="skipped"))
+        self.done[variant.name] = Trial(variant, unscored)
         return self.done[variant.name]
+
+    def checking_s(self, trial):
+        return 0 if trial.is_checked else self.scoring_s / trial.speedup.value
+
+    def check(self, trial, requirements, time_s):
+        score = record_of(self.draw(trial.variant))
+        self.done[trial.name] = replace(trial, measurement=replace(trial.measurement, score=score), is_checked=True)
+        return self.done[trial.name]
+
+    def run_off(self, rivals, time_s):
+        pass
 
     def confirm(self, trial, calls):
         self.done[trial.name] = replace(trial, is_confirmed=True)
 
-    def sensitive_layers(self, time_s):
-        return [str(n) for n in range(1, 9)]
+    def find(self, task, time_s):
+        layers = tuple(str(n) for n in range(1, 9))
+        if task.record is Sensitivity:
+            return Sensitivity(by_layer=dict.fromkeys(layers, 1.0))
+        return Int8Study(ladder=tuple(Rung(layers[:count], 0, 0) for count in range(5)))
+
+
+def searched(trials, max_drop, techniques=TECHNIQUES, time_s=3600, by="speed_cpu_p50_ms"):
+    figures = column(by, trials.comparison()._tables().values())
+    search = Search(trials, Requirements(by=by, max_drop=max_drop), figures, time.monotonic() + time_s)
+    explore(search, techniques)
+    confirm(search)
+    unconfirmed = [name for name, trial in trials.done.items() if name != ORIGINAL and not trial.is_confirmed]
+    return decide(trials.comparison(), search.requirements, "cpu", unconfirmed)
 
 
 def search_ships(kind, count, drop, max_drop, rng):
-    trials = DrawnTrials(kind, count, drop, rng)
-    requirements = Requirements(by="speed_cpu_p50_ms", max_drop=max_drop * kind.unit)
-    search = Search(trials, requirements, [], time.monotonic() + 3600)
-    explore(search, TECHNIQUES)
-    confirm(search)
-    return decide(trials.comparison(), search.requirements, "cpu").name != ORIGINAL
+    return searched(DrawnTrials(kind, count, lambda variant: drop, rng), max_drop * kind.unit).name != ORIGINAL
+
+
+def stops_wrongly(kind, count, drop, max_drop, rng, is_sorted):
+    baseline = kind.baseline(rng, count)
+    scores = kind.candidate(rng, baseline, drop)
+    order = np.argsort(scores - baseline) if is_sorted else np.arange(count)
+    bar = Bar(baseline[order], max_drop * kind.unit, contenders=10)
+    is_stopped = StoppableScore(lambda model: iter(scores[order]), bar=bar).taken(None).status != "ok"
+    return is_stopped and most_lost(record_of(scores), record_of(baseline), bar.contenders) <= bar.max_drop

@@ -20,7 +20,7 @@ import psutil
 @cache
 def _library_roots() -> tuple[Path, ...]:
     # torch and this package count as libraries even when they are installed from a checkout.
-    packages = [sys.modules[name].__file__ for name in ("torch", "benchmark_lib") if name in sys.modules]
+    packages = [getattr(sys.modules.get(name), "__file__", None) for name in ("torch", "benchmark_lib")]
     return (Path(sysconfig.get_path("stdlib")), *(Path(file).parent for file in packages if file))
 
 

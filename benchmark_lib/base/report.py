@@ -10,7 +10,7 @@ import io
 import re
 import shutil
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -30,6 +30,7 @@ class Table:
     rows: Sequence[Sequence[str]]
     labels: int = 1
     wraps: bool = False  # whether its cells are prose, which may break across lines
+    bold: Collection[tuple[int, int]] = ()  # the row and the column of each cell that Markdown and LaTeX stress
 
     def widths(self) -> list[int]:
         "The characters in the longest cell of each column."
@@ -256,7 +257,11 @@ class Report:
     def footer(self) -> str:
         "The standing facts."
         shown = " ".join(cell for table in self.tables for row in (table.header, *table.rows) for cell in row)
-        facts = [remark.text for remark in self.remarks if remark.is_fact and remark.explains in shown]
+        remarks = [remark for remark in self.remarks if remark.is_fact and remark.explains in shown]
+        facts = []
+        for remark in remarks:
+            is_ambiguous = any(code_of(one.text) == code_of(remark.text) and one.text != remark.text for one in remarks)
+            facts.append(f"{remark.about}: {remark.text}" if is_ambiguous and remark.about else remark.text)
         return " ".join(dict.fromkeys(fact for fact in [*facts, *self.facts] if fact))
 
     def to_markdown(self) -> str:
@@ -264,7 +269,11 @@ class Report:
         blocks = [f"### {_escaped(self.title)}", _escaped(self.subtitle), *map(_escaped, self.lead)]
         for table in self.tables:
             rule = [":--" if index < table.labels else "--:" for index in range(len(table.header))]
-            lines = [map(_escaped, table.header), rule, *(map(_escaped, row) for row in table.rows)]
+            rows = [list(map(_escaped, row)) for row in table.rows]
+            for row, column in table.bold:
+                value, space, rest = rows[row][column].partition(" ")
+                rows[row][column] = f"**{value}**{space}{rest}"
+            lines = [list(map(_escaped, table.header)), rule, *rows]
             blocks.append("\n".join(f"| {' | '.join(cells)} |" for cells in lines))
         items = []
         for remark in self.listed():

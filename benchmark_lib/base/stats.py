@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Timings', 'RISK', 'BLOCKS', 'block_medians', 'interval', 'median_half_width', 'Looks', 'interval_over_runs',
-           'calls_for', 'mean_of', 'paired_drop', 'drift']
+           'calls_for', 'mean_of', 'mean_interval', 'paired_drop', 'drift']
 
 # %% ../../nbs/base/05_stats.ipynb #553da947
 import math
@@ -68,6 +68,8 @@ class Looks:
         "Whether to take an early look now. Each is given out once."
         passed = [moment for moment in self.due if moment <= effort]
         self.due = self.due[len(passed) :]
+        if passed:  # those that were missed leave their risk to this look and the later ones
+            self.early_risk *= (len(passed) + len(self.due)) / (1 + len(self.due))
         return bool(passed)
 
 # %% ../../nbs/base/05_stats.ipynb #21fe2f71
@@ -117,6 +119,17 @@ def _reach(shares: NDArray[np.float64], risk: float) -> float:
     weight = mean * (1 - mean) * (len(with_worst) + 1) / with_worst.var() - 1
     end = float(betaincinv(mean * weight, (1 - mean) * weight, 1 - risk))
     return least + (1 - least) * end - float(shares.mean())
+
+
+def mean_interval(values: Timings) -> tuple[float, float]:
+    "The 95% interval of the mean of scores, which lie between zero and their extremes."
+    least = min(float(np.min(values)), 0.0)
+    span = max(float(np.max(values)), 0.0) - least
+    if not span:
+        return math.nan, math.nan
+    shares = (np.asarray(values, float) - least) / span
+    mean = float(np.mean(values))
+    return mean - span * _reach(1 - shares, RISK / 2), mean + span * _reach(shares, RISK / 2)
 
 
 def _distance(rising: NDArray[np.float64], falling: NDArray[np.float64], risk: float) -> float:

@@ -6,6 +6,7 @@
 __all__ = ['is_on_a_hub', 'load_from_hub']
 
 # %% ../../nbs/cli/03_hubs.ipynb #970d5ddf
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,22 +15,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.errors import warn
+
 # %% ../../nbs/cli/03_hubs.ipynb #f9cfac5f
 _TOKENS = 128
 _AUDIO_SAMPLES = 5 * 16_000  # five seconds at the usual rate
 
 
+def _length_for(text_config: Any) -> int:
+    limit = getattr(text_config, "max_position_embeddings", None) or 0  # XLNet says -1 for none
+    return min(_TOKENS, limit) if limit > 0 else _TOKENS
+
+
 def _text_input(config: Any, seeded: torch.Generator) -> dict[str, Tensor]:
     text = config.get_text_config()
-    limit = getattr(text, "max_position_embeddings", None) or 0  # XLNet says -1 for none
-    length = min(_TOKENS, limit) if limit > 0 else _TOKENS
-    ids = torch.randint(text.vocab_size // 4, text.vocab_size // 2, (1, length), generator=seeded)
+    ids = torch.randint(text.vocab_size // 4, text.vocab_size // 2, (1, _length_for(text)), generator=seeded)
     end = getattr(config, "eos_token_id", None)
     if config.is_encoder_decoder and isinstance(end, int):
         ids[0, -1] = end  # BART's classifier reads that position
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
-# %% ../../nbs/cli/03_hubs.ipynb #14b2792c
+# %% ../../nbs/cli/03_hubs.ipynb #3a8b362f
 def _image(vision_config: Any, seeded: torch.Generator) -> Tensor:
     config = getattr(vision_config, "encoder", vision_config)
     size = getattr(config, "image_size", 224)
@@ -37,7 +43,13 @@ def _image(vision_config: Any, seeded: torch.Generator) -> Tensor:
     return torch.randn(1, getattr(config, "num_channels", 3), *sides, generator=seeded)
 
 
-def _default_input(model: Any) -> dict[str, Tensor] | None:
+def _decoder_input(model: Any, trains: bool) -> Tensor:
+    "In training a decoder reads a whole target, which is taken to be as long as a default text."
+    start = model.generation_config.decoder_start_token_id or 0
+    return torch.full((1, _length_for(model.config.get_text_config(decoder=True)) if trains else 1), start)
+
+
+def _default_input(model: Any, trains: bool) -> dict[str, Tensor] | None:
     config = model.config
     vision_config = getattr(config, "vision_config", None) or config
     is_dual = vision_config is not config and not model.can_generate()  # as CLIP, which takes both
@@ -54,25 +66,50 @@ def _default_input(model: Any) -> dict[str, Tensor] | None:
     if not found:
         return None
     if config.is_encoder_decoder and model.can_generate():
-        found["decoder_input_ids"] = torch.tensor([[model.generation_config.decoder_start_token_id or 0]])
+        found["decoder_input_ids"] = _decoder_input(model, trains)
     return {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in found.items()}
 
 
-def _from_transformers(name: str) -> tuple[Any, object]:
+def _without_weights(loader: Any, config: Any) -> Any:
+    "The model on the meta device, in the dtype that `from_pretrained` would give it."
+    if getattr(config, "quantization_config", None):
+        raise ValueError("Its weights are stored quantized, and the config alone would give it full-size ones.")
+    with torch.device("meta"):
+        model = loader.from_config(config) if hasattr(loader, "from_config") else loader(config)
+    return model.to(getattr(config, "dtype", None) or torch.float32).eval()
+
+
+def _untie_as_stored(model: Any, stored_config: dict[str, Any]) -> None:
+    "transformers ties T5's head whatever its config says, and unties it only when it meets the stored weights."
+    head = model.get_output_embeddings()
+    if stored_config.get("tie_word_embeddings") is False and isinstance(head, torch.nn.Linear):
+        head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
+
+
+def _from_transformers(name: str, no_weights: bool, trains: bool) -> tuple[Any, object]:
     library = import_module("transformers")
     config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
     declared = getattr(library, next(iter(config.architectures or ()), ""), None)
     is_model = isinstance(declared, type) and issubclass(declared, library.PreTrainedModel)
+    if not is_model:
+        warn(f"The config of {name} names no known architecture, so this is its base model, without a head.")
     loader: Any = declared if is_model else library.AutoModel
-    model = loader.from_pretrained(name, trust_remote_code=False)
+    model = _without_weights(loader, config) if no_weights else loader.from_pretrained(name, trust_remote_code=False)
+    if no_weights:
+        _untie_as_stored(model, type(config).get_config_dict(name)[0])
+    if no_weights and model.can_generate():
+        with suppress(OSError):  # not every model has one, and it may ask for beams or a language
+            model.generation_config = library.GenerationConfig.from_pretrained(name)
     try:
-        return model, _default_input(model)
+        return model, _default_input(model, trains)
     except (AttributeError, NotImplementedError, RuntimeError, TypeError):  # an unusual config; the user can give one
         return model, None
 
 
-def _from_timm(name: str) -> tuple[Any, object]:
-    model = import_module("timm").create_model(name, pretrained=True)
+def _from_timm(name: str, no_weights: bool, trains: bool) -> tuple[Any, object]:
+    library = import_module("timm")
+    with torch.device("meta") if no_weights else nullcontext():
+        model = library.create_model(name, pretrained=not no_weights)
     shape = import_module("timm.data").resolve_model_data_config(model)["input_size"]
     return model, torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
 
@@ -92,14 +129,14 @@ def is_on_a_hub(spec: str) -> bool:
     return not (find_spec("timm") and hasattr(import_module("timm"), name.partition(".")[0]))
 
 
-def load_from_hub(spec: str) -> tuple[Any, object]:
+def load_from_hub(spec: str, no_weights: bool = False, trains: bool = False) -> tuple[Any, object]:
     "The pretrained model, and its default input if it has one."
     hub, _, name = spec.partition(":")
     package, load = _HUBS[hub]
     if not find_spec(package):
         raise ValueError(f"{spec} needs the {package} package: pip install {package}")
     try:
-        return load(name)
+        return load(name, no_weights, trains)
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise ValueError(

@@ -11,11 +11,12 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..base.checks import check_count
+from ..base.checks import check_choice, check_count
 from ..base.notes import code_of
 from ..base.report import Remark, Report, Table
 from .hubs import is_on_a_hub, load_from_hub
@@ -29,14 +30,22 @@ from benchmark_lib.cli.reading import (
     parse_limits,
     presenter,
 )
-from .specs import parse_axes, parse_inputs
-from ..data.record import Record
+from .specs import parse_axes, parse_dynamic, parse_inputs
+from ..data.judgements import Agreement
+from ..data.metrics import METRICS
+from ..data.quantities import built_in_units
+from ..data.record import Record, declarations
 from ..data.text import to_json
 from ..devices.device import Device, accelerator_kinds, available_devices, default_devices
+from ..engine.metrics import parse_metrics
 from ..model.inputs import Inputs, as_inputs, find_batch_size, map_inputs, resized, tensors_in
 from ..model.model_file import ModelFile
+from ..model.samples import Samples
+from ..model.stream import Stream
+from ..options import parse_devices
 from ..questions.compare.compare import compare
 from ..questions.compare.compare_backends import compare_backends
+from ..questions.compare.requirements import requirements_of
 from ..questions.diagnose.diagnose import diagnose
 from ..questions.layers.layers import profile_layers
 from ..questions.measure.candidates import Candidate
@@ -48,17 +57,41 @@ from ..questions.serve.capacity import capacity
 from ..questions.sweep.axes import sweep_batch_sizes, sweep_threads
 from ..questions.sweep.sweep import sweep
 from ..questions.tune.tune import tune
+from ..runtimes.catalog import parse_backend
+from ..runtimes.onnx_backend import OnnxBackend
 from ..sensors.host_memory import free_bytes
+from ..shipping.bundle import check_before_tuning
 from ..views.exportable import Exportable
+from ..workloads.custom_step import CustomStep
 from ..workloads.generation import Generation
 from ..workloads.training import Training
 
 # %% ../../nbs/cli/04_measuring.ipynb #174589a2
-def _take_workload(arguments: Arguments) -> None:
-    if "train" in arguments and "generate" in arguments:
-        raise ValueError("Choose one of --train and --generate.")
+def _take_backend(arguments: Arguments) -> None:
+    options = {}
+    if "quantize" in arguments:
+        options["quantize"] = arguments.pop("quantize")
+    if "dynamic" in arguments:
+        options["dynamic"] = parse_dynamic(arguments.pop("dynamic"))
+    if not options:
+        return
+    backend = parse_backend(arguments.get("backend", "eager"))
+    if not isinstance(backend, OnnxBackend):
+        raise ValueError(f"--{next(iter(options))} needs --backend onnxruntime or --backend openvino.")
+    arguments["backend"] = type(backend)(**options)
+
+
+def _take_setup(arguments: Arguments) -> None:
+    "Turn the flags for the backend and the workload into those."
+    _take_backend(arguments)
+    if len({"train", "generate", "custom_step"} & arguments.keys()) > 1:
+        raise ValueError("Choose one of --train, --custom-step and --generate.")
     if arguments.pop("train", False):
-        arguments["workload"] = Training()
+        arguments["workload"] = Training(accumulate=arguments.pop("accumulate", 1), shards=arguments.pop("shards", 1))
+    for flag in {"accumulate", "shards"} & arguments.keys():
+        raise ValueError(f"--{flag} needs --train.")
+    if arguments.pop("custom_step", False):
+        arguments["workload"] = CustomStep()
     if "generate" in arguments:
         arguments["workload"] = Generation(arguments.pop("generate"))
 
@@ -86,15 +119,39 @@ def _check_example(spec: str, example: Inputs, size: int) -> None:
         raise ValueError(f"The example input in {spec} is no batch of {size}. Give one with --input.")
 
 
-def _model_and_sample(spec: str, input_specs: list[str], arguments: Arguments) -> tuple[Any, object]:
-    inputs = parse_inputs(input_specs)
-    model, own_sample = load_from_hub(spec) if is_on_a_hub(spec) else load_model(spec)
+def _take_data(arguments: Arguments, input_specs: list[str]) -> object:
+    "The sample that the flags give, or None."
+    with_targets = arguments.pop("with_targets", False)
+    kinds = {"samples": Samples, "stream": Stream}
+    given = [flag for flag in kinds if flag in arguments]
+    if len(given) + bool(input_specs) > 1:
+        raise ValueError("Choose one of --input, --samples and --stream.")
+    if given:
+        return kinds[given[0]](load_function(arguments.pop(given[0]))(), with_targets=with_targets)
+    if with_targets:
+        raise ValueError("--with-targets needs --samples or --stream.")
+    return parse_inputs(input_specs) if input_specs else None
+
+
+def _take_no_weights(arguments: Arguments) -> bool:
+    "Whether that flag is set. If so, only what can be predicted is asked for."
+    if not arguments.pop("no_weights", False):
+        return False
+    arguments.setdefault("metrics", ["size", "compute", "memory"])
+    return True
+
+
+def _model_and_sample(spec: str, data: object, arguments: Arguments, no_weights: bool) -> tuple[Any, object]:
+    if no_weights and not is_on_a_hub(spec):
+        raise ValueError('--no-weights is for hf: and timm: models. Build your own under `torch.device("meta")`.')
+    trains = "workload" in arguments and arguments["workload"].trains
+    model, own_sample = load_from_hub(spec, no_weights, trains) if is_on_a_hub(spec) else load_model(spec)
     if isinstance(model, Candidate):
         raise ValueError(
             f"{spec} gives a Candidate, which only `diff` takes. Give the model, and its options as flags."
         )
-    if input_specs:
-        return model, inputs
+    if data is not None:
+        return model, data
     if own_sample is not None:
         if "batch_size" in arguments and is_on_a_hub(spec):
             return model, _at_batch_size(as_inputs(own_sample), arguments["batch_size"])
@@ -106,10 +163,15 @@ def _model_and_sample(spec: str, input_specs: list[str], arguments: Arguments) -
     return model, ()
 
 # %% ../../nbs/cli/04_measuring.ipynb #e34ed9b9
+def _take_model_and_sample(arguments: Arguments) -> tuple[Any, object]:
+    data = _take_data(arguments, arguments.pop("inputs"))
+    return _model_and_sample(arguments.pop("model"), data, arguments, _take_no_weights(arguments))
+
+
 def _ask(question: Callable[..., Exportable], arguments: Arguments) -> Reply:
     present = presenter(arguments)
-    _take_workload(arguments)
-    model, sample = _model_and_sample(arguments.pop("model"), arguments.pop("inputs"), arguments)
+    _take_setup(arguments)
+    model, sample = _take_model_and_sample(arguments)
     return present(question(model, sample, **arguments))
 
 
@@ -117,11 +179,37 @@ def _run(arguments: Arguments) -> Reply:
     return _ask(benchmark, {"name": arguments["model"], **arguments})
 
 
+def _take_choice(arguments: Arguments) -> Arguments | None:
+    "The arguments of `choose`, if the user wants a choice. They are checked now, so that no measurement is lost."
+    choice: Arguments = {"limits": parse_limits(arguments.pop("limits"))}
+    choice |= {name: arguments.pop(name) for name in ("by", "max_drop") if name in arguments}
+    has_score = "score" in arguments
+    if has_score:
+        arguments["score"] = load_function(arguments["score"])
+    elif "max_drop" in choice:
+        raise ValueError("--max-drop is a drop in a score. Pass --score too.")
+    elif not any(choice.values()):
+        return None
+    requirements = requirements_of(choice["limits"], choice.get("by", ""), choice.get("max_drop"), has_score)
+    metrics = [metric.name for metric in parse_metrics(arguments.get("metrics", METRICS))]
+    judgements = ["speedup", *(["score"] if has_score else []), *declarations(Agreement)]
+    devices = [device.name for device in parse_devices(arguments.get("devices"))]
+    keys = [key for device in devices for key in built_in_units(device) if key.partition("_")[0] in metrics]
+    if not (requirements.by or "speed" in metrics):
+        raise ValueError("Speed is not among the metrics. Name the figure that decides, as in --by compute_macs.")
+    for key in [*requirements.limits, requirements.by]:
+        if key and not key.startswith(tuple(judgements)):
+            check_choice("key", key, dict.fromkeys(keys))
+    return choice
+
+
 def _compare(arguments: Arguments) -> Reply:
     present = presenter(arguments)
-    input_specs = arguments.pop("inputs")
+    no_weights = _take_no_weights(arguments)
+    choice = _take_choice(arguments)
+    data = _take_data(arguments, arguments.pop("inputs"))
     candidates: dict[str, Candidate] = {}
-    _take_workload(arguments)
+    _take_setup(arguments)
     for entry in arguments.pop("models"):
         name, is_named, spec = entry.partition("=")
         if not is_named:
@@ -129,17 +217,18 @@ def _compare(arguments: Arguments) -> Reply:
         if name in candidates:
             raise ValueError(f"Two candidates are called {name!r}. Tell them apart as in a={spec} b={spec}.")
         torch.manual_seed(0)  # so that two factories of one architecture draw the same weights
-        candidates[name] = Candidate(*_model_and_sample(spec, input_specs, arguments))
-    return present(compare(candidates, **arguments))
+        candidates[name] = Candidate(*_model_and_sample(spec, data, arguments, no_weights))
+    comparison = compare(candidates, **arguments)
+    return present(comparison if choice is None else comparison.choose(**choice))
 
 
 def _diff(arguments: Arguments) -> Reply:
     as_json = arguments.get("json")
     as_markdown = arguments.get("markdown")
-    inputs = arguments.pop("inputs")
+    data = _take_data(arguments, arguments.pop("inputs"))
     present = presenter(arguments)
-    _take_workload(arguments)
-    comparison = compare_revisions(arguments.pop("model"), sample=parse_inputs(inputs) if inputs else None, **arguments)
+    _take_setup(arguments)
+    comparison = compare_revisions(arguments.pop("model"), sample=data, **arguments)
     reply = present(comparison)
     (verdict, *details), gate_code = gate(comparison, {})
     if reply.code == SUCCESS:
@@ -153,8 +242,26 @@ def _diff(arguments: Arguments) -> Reply:
 
 # %% ../../nbs/cli/04_measuring.ipynb #7db99b0c
 def _tune(arguments: Arguments) -> Reply:
-    score = {"score": load_function(arguments["score"])} if "score" in arguments else {}
-    return _ask(tune, arguments | score | {"limits": parse_limits(arguments["limits"])})
+    own: Arguments = {"limits": parse_limits(arguments.pop("limits"))}
+    if "score" in arguments:
+        own["score"] = load_function(arguments.pop("score"))
+    if "dynamic" in arguments:
+        own["dynamic"] = parse_dynamic(arguments.pop("dynamic"))
+    folder = arguments.pop("export", None)
+    if folder is not None:
+        check_before_tuning(Path(folder))
+    present = presenter(arguments)
+    _take_setup(arguments)
+    model, sample = _take_model_and_sample(arguments)
+    decision = tune(model, sample, **own, **arguments)
+    reply = present(decision)
+    if folder is None or decision.name is None:
+        return reply
+    return replace(reply, files=[(folder, decision.export), *reply.files])
+
+
+def _diagnose(arguments: Arguments) -> Reply:
+    return _ask(diagnose, arguments | {"limits": parse_limits(arguments["limits"])})
 
 
 def _backends(arguments: Arguments) -> Reply:
@@ -170,9 +277,9 @@ def _sweep(arguments: Arguments) -> Reply:
         return _ask(sweep_batch_sizes if "sizes" in arguments else sweep_threads, arguments)
     present = presenter(arguments)
     grid = parse_axes(arguments.pop("axes"))
-    if arguments.pop("inputs"):
+    if _take_data(arguments, arguments.pop("inputs")) is not None:
         raise ValueError("With --axis, the function gives the model and its input. Leave out --input.")
-    _take_workload(arguments)
+    _take_setup(arguments)
     return present(sweep(load_function(arguments.pop("model")), grid, **arguments))
 
 
@@ -183,7 +290,7 @@ def _layers(arguments: Arguments) -> Reply:
     for path in (trace, saved):
         if path:
             check_destination(path)
-    model, sample = _model_and_sample(arguments.pop("model"), arguments.pop("inputs"), arguments)
+    model, sample = _take_model_and_sample(arguments)
     profile = profile_layers(model, sample, **arguments)
     files = [(path, write) for path, write in ((trace, profile.save_trace), (saved, profile.save)) if path]
     document = {"layers": [asdict(layer) for layer in profile.layers], "notes": profile.notes}
@@ -251,7 +358,7 @@ COMMANDS: dict[str, Callable[[Arguments], Reply]] = {
     "diff": _diff,
     "layers": _layers,
     "capacity": partial(_ask, capacity),
-    "diagnose": partial(_ask, diagnose),
+    "diagnose": _diagnose,
     "tune": _tune,
     "devices": _devices,
     "selftest": _selftest,

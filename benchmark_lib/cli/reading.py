@@ -19,12 +19,13 @@ from ..base.checks import check_choice
 from ..base.errors import InconclusiveError
 from ..base.report import printable
 from ..data.format import file_text
+from ..data.quantities import limit_from
 from ..gate.check import check
 from ..loading import load
 from ..questions.compare.decision import Decision
 from ..questions.compare.result import Comparison
 from ..questions.measure.result import BenchmarkResult
-from ..views.exportable import Exportable
+from ..views.exportable import Exportable, Tabulated
 
 # %% ../../nbs/cli/02_reading.ipynb #162a61b9
 SUCCESS = 0
@@ -43,7 +44,7 @@ class Reply:
 
     text: str
     code: int
-    files: Sequence[tuple[str, Callable[[str], None]]] = ()  # each path, with the function that writes it
+    files: Sequence[tuple[str, Callable[[str], object]]] = ()  # each path, with the function that writes it
 
 
 def check_destination(path: str) -> None:
@@ -61,10 +62,21 @@ def _exit_code(found: Exportable) -> int:
     return SUCCESS if statuses <= {"ok", "skipped"} else NOT_MEASURED
 
 
+def _tabulated(found: Exportable) -> Tabulated:
+    found = found.comparison if isinstance(found, Decision) else found
+    if not isinstance(found, Tabulated):
+        raise ValueError("--latex and --columns need a comparison, a decision or a sweep.")
+    return found
+
+
 def presenter(arguments: Arguments) -> Callable[[Exportable], Reply]:
     "Take the output flags out of `arguments`, and give the function that obeys them."
     as_json = arguments.pop("json", False)
     as_markdown = arguments.pop("markdown", False)
+    as_latex = arguments.pop("latex", False)
+    columns = arguments.pop("columns", None)
+    if columns and not (as_latex or as_markdown):
+        raise ValueError("--columns needs --latex or --markdown.")
     files = {method: arguments.pop(flag) for flag, method in _WRITERS.items() if flag in arguments}
     for path in files.values():
         check_destination(path)
@@ -72,6 +84,10 @@ def presenter(arguments: Arguments) -> Callable[[Exportable], Reply]:
     def present(found: Exportable) -> Reply:
         if as_json:
             text = file_text(found._kind, found._body())
+        elif as_latex:
+            text = _tabulated(found).to_latex(columns)
+        elif columns:
+            text = _tabulated(found).to_markdown(columns)
         elif as_markdown:
             text = found.to_markdown()
         else:
@@ -114,17 +130,16 @@ def gate(found: BenchmarkResult | Comparison, limits: dict[str, float], **option
     return [*lines, *dict.fromkeys(str(warning.message) for warning in caught)], code
 
 
-_LIMIT = re.compile(r"\s*([\w:]+)\s*=\s*(\d[\d_]*\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*", re.IGNORECASE)
-
-
 def parse_limits(entries: list[str]) -> dict[str, float]:
-    "Limits from texts such as `speed_cpu_p99_ms=20`."
+    "Limits from texts such as `speed_cpu_p99_ms=20` and `memory_cuda_peak_mib=24GiB`."
     limits = {}
     for entry in entries:
-        parts = _LIMIT.fullmatch(entry)
-        if not parts:
-            raise ValueError(f"Cannot read the limit {entry!r}. Write KEY=NUMBER, as in speed_cpu_p99_ms=20.5.")
-        limits[parts[1]] = float(parts[2])
+        key, is_pair, text = (part.strip() for part in entry.partition("="))
+        if not (is_pair and re.fullmatch(r"[\w:]+", key)):
+            raise ValueError(f"Cannot read the limit {entry!r}. Write KEY=NUMBER, as in speed_cpu_p99_ms=20.5ms.")
+        if key in limits:
+            raise ValueError(f"There are two limits on {key}. Give one.")
+        limits[key] = limit_from(key, text)
     return limits
 
 

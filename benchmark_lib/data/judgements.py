@@ -11,6 +11,7 @@ from math import nan
 from typing import Literal
 
 from ..base.notes import Note
+from ..base.stats import mean_interval
 from .record import Record, figure
 
 # %% ../../nbs/data/02_judgements.ipynb #cd7a8f4d
@@ -48,3 +49,8 @@ class ScoreRecord(Record):
     drop_low: float = figure("Score drop, at least", optional=True)  # a paired 95% interval
     drop_high: float = figure("Score drop, at most", optional=True)
     per_example: tuple[float, ...] = field(default=(), repr=False)
+
+    def _interval(self, name: str) -> tuple[float, float]:
+        if name == "value" and self.per_example:  # as if other examples had been drawn
+            return mean_interval(self.per_example)
+        return (self.drop_low, self.drop_high) if name == "drop" else (nan, nan)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CALLS_NEEDED', 'PEAK_FIGURES', 'MODEL_RECORDS', 'RECORDS', 'METRICS', 'largest_first', 'SizeRecord', 'ComputeRecord',
-           'ShapeTiming', 'SpeedRecord', 'MemoryRecord', 'EnergyRecord']
+           'ShapeTiming', 'RankTiming', 'SpeedRecord', 'MemoryRecord', 'EnergyRecord']
 
 # %% ../../nbs/data/01_metrics.ipynb #d50b957f
 from collections.abc import Mapping
@@ -49,6 +49,7 @@ class ComputeRecord(Record):
 
     macs: Count = figure("MACs", "MACs", gate="exact", views=_EVERYWHERE)
     flops: Count = _plain("FLOPs", "FLOPs", views="result")
+    recomputed_macs: Count = _if_any("Of those, recomputed", "MACs", views="result")  # by a checkpoint
     by_op: dict[str, int] = field(default_factory=dict)
     uncounted: tuple[str, ...] = ()
     estimated: bool = False  # a mean over a choice of the samples, or over random draws
@@ -81,6 +82,25 @@ class ShapeTiming:
     calls: Count = nan
     p50_ms: float = nan
     max_ms: float = nan
+    prompt_tokens: Count = nan  # this and the next two are for generation
+    ttft_ms: float = nan
+    tpot_ms: float = nan
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankTiming:
+    "The timed calls on one rank of a distributed job."
+
+    rank: int
+    mean_ms: float = nan
+    communication_ms: float = nan  # of those, in waiting for the others
+    samples_per_s: float = nan
+    tokens_per_s: float = nan
+
+    @property
+    def own_ms(self) -> float:
+        "The time of its own work."
+        return self.mean_ms - self.communication_ms
 
 # %% ../../nbs/data/01_metrics.ipynb #9ed5ba36
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +124,10 @@ class SpeedRecord(Record):
     matches_eager: bool | None = None  # for a backend or a precision, unless it could not be checked
     samples_ms: tuple[float, ...] = field(default=(), repr=False)
     yardstick_ms: float = _unseen("Yardstick", "ms", optional=True)  # a fixed workload's time during the run
+    batches_per_step: Count = _if_any("Batches in a step", views="result comparison")
+    data_wait_ms: float = _if_any("Waiting for data", "ms")  # a step's mean; this and the next two are for a `Stream`
+    copy_ms: float = _if_any("Copying to the device", "ms")
+    epoch_start_ms: float = _if_any("Start of an epoch", "ms")
     forward_ms: float = _if_any("Forward", "ms")
     backward_ms: float = _if_any("Backward", "ms")
     optimizer_ms: float = _if_any("Optimizer", "ms")
@@ -112,6 +136,12 @@ class SpeedRecord(Record):
     compilations: Count = _if_any("Graphs compiled", views="result comparison")
     shapes: tuple[ShapeTiming, ...] = field(default=(), repr=False)  # from the smallest
     tokens_per_s: float = _if_any("Tokens", "/s", "higher", views="result comparison sweep")
+    mfu: float = _if_any("MFU", "share", "higher", views="result comparison sweep")
+    ceiling_gflops: float = _unseen("Ceiling", "GFLOP/s", "higher", optional=True)  # that the MFU is a share of
+    ceiling_dtype: str = ""
+    communication_ms: float = _if_any("Waiting for other ranks", "ms")  # a step's mean, on this rank
+    slowest_rank: int | None = None  # the one whose own work takes the longest
+    by_rank: tuple[RankTiming, ...] = field(default=(), repr=False)
     wait_ms: float = _if_any("Waiting, on average", "ms")  # this and the rest are for `Serving`
     service_ms: float = _if_any("Service, on average", "ms")
     requests_per_s: float = _if_any("Requests served", "/s", "higher", views="result comparison sweep")
@@ -121,9 +151,11 @@ class SpeedRecord(Record):
     overloaded: bool = False
 
     def _labels(self) -> dict[str, Any]:
-        labels = {}
+        labels: dict[str, Any] = {}
         if self.matches_eager is not None:
             labels["matches_eager"] = self.matches_eager
+        if self.slowest_rank is not None:
+            labels["slowest_rank"] = self.slowest_rank
         if isfinite(self.requests_per_s):
             labels["overloaded"] = self.overloaded
         return labels
@@ -132,6 +164,8 @@ class SpeedRecord(Record):
         caveats = super()._caveats(name)
         if self.matches_eager is False:
             caveats["wrong"] = "The output does not match eager at full precision."
+        if name == "mfu" and len(self.shapes) > 1:
+            caveats["estimated"] = "The MACs of some shapes follow from their sizes."
         needed = CALLS_NEEDED.get(name, 0)
         if self.independent_calls < needed:
             steps = ceil(_SPARE * needed * self.calls / max(self.independent_calls, 1))
@@ -145,7 +179,8 @@ class SpeedRecord(Record):
 
     def _interval(self, name: str) -> tuple[float, float]:
         if name == "p50_ms":
-            return self.p50_low_ms, self.p50_high_ms
+            fastest_ms = min(self.samples_ms, default=0.0)  # a symmetric interval may reach below every call
+            return max(self.p50_low_ms, min(fastest_ms, self.p50_ms)), self.p50_high_ms
         if name == "samples_per_s" and self.p50_low_ms > 0:
             scale = self.samples_per_s * self.p50_ms
             return scale / self.p50_high_ms, scale / self.p50_low_ms
@@ -160,6 +195,7 @@ class MemoryRecord(Record):
     "How much memory one step needs."
 
     peak_mib: float = figure("Peak memory", "MiB", gate="exact", views=_EVERYWHERE)  # with the weights and inputs
+    needed_mib: float = _if_any("Needed on the card", "MiB", views="result comparison sweep")  # for a prediction
     weights_mib: float = _unseen("Weights", "MiB")
     activations_mib: float = _plain("Activations", "MiB")  # a step's peak above what is resident
     reserved_mib: float = _unseen("Reserved memory", "MiB")  # the peak with the allocator's own cache
@@ -168,17 +204,28 @@ class MemoryRecord(Record):
     process_growth_mib: float = _unseen("Process growth per call", "MiB")
     gradients_mib: float = _if_any("Gradients", "MiB")
     optimizer_mib: float = _if_any("Optimizer state", "MiB")
+    buckets_mib: float = _if_any("DDP's buckets", "MiB")
     kv_cache_mib: float = _if_any("KV cache", "MiB")
     process_peak_growth_mib: float = _if_any("Process peak growth", "MiB")  # where a runtime hides its allocations
     predicted: bool = False  # from the shapes of a model on the meta device
+    upper_bounds: tuple[str, ...] = ()  # the predicted figures that are for the worst case
 
     def _labels(self) -> dict[str, Any]:
-        return {"source": "prediction"} if self.predicted else {}
+        if not self.predicted:
+            return {}
+        return {"source": "upper bound" if self.upper_bounds else "prediction"}
+
+    def _allowance(self, name: str) -> float:
+        return self.needed_mib - self.peak_mib if name == "peak_mib" and self.needed_mib > 0 else 0
 
     def _caveats(self, name: str) -> Caveats:
         caveats = super()._caveats(name)
         if self.predicted:
             caveats["predicted"] = "It is worked out from the shapes."
+        if name in self.upper_bounds:
+            caveats["at_most"] = "It is for the worst case."
+        if name == "needed_mib" and "peak_mib" in self.lower_bounds:
+            caveats["bound"] = "It leaves something out."
         return caveats
 
 

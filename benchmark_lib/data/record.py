@@ -54,6 +54,7 @@ def figure(
 Caveat = Literal[
     "wrong",  # it was measured on outputs that are not those of the user's model
     "bound",  # it leaves something out
+    "at_most",  # it is a prediction for the worst case
     "partial",  # it is from the start of the data alone
     "rough",  # it rests on too few calls
     "estimated",  # it is a mean over a random choice
@@ -94,6 +95,10 @@ class Record:
     def _interval(self, name: str) -> tuple[float, float]:
         "The 95% interval of the figure `name`, if it has one."
         return nan, nan
+
+    def _allowance(self, name: str) -> float:
+        "What a limit on the figure `name` must leave room for, beyond its value."
+        return 0
 
     def _labels(self) -> dict[str, Any]:
         "What has a flat key without being a number."
@@ -139,6 +144,8 @@ def cell(record: Record | None, name: str) -> str:
         text += mark_of(caveats)
         if "bound" in caveats:
             text = f"≥ {text}"
+        if "at_most" in caveats:
+            text = f"≤ {text}"
         if "partial" in caveats:
             text += " (partial)"
         if "rough" in caveats:

@@ -25,6 +25,7 @@ class Entry:
     name: str = ""  # of its field
     metric: str = ""
     device: str | None = None
+    ends: tuple[float, float] | None = None  # of its interval, if no record has that
 
     @property
     def caveats(self) -> Caveats:
@@ -39,12 +40,17 @@ class Entry:
     @property
     def interval(self) -> tuple[float, float]:
         "Its 95% interval, or two NaNs."
-        return self.record._interval(self.name)
+        return self.ends or self.record._interval(self.name)
 
     @property
     def is_lower_bound(self) -> bool:
         "Whether the value leaves something out."
         return "bound" in self.caveats
+
+    @property
+    def with_allowance(self) -> float:
+        "What a limit is held against."
+        return self.value + self.record._allowance(self.name)
 
     @property
     def exact(self) -> float:
@@ -84,11 +90,11 @@ def is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def column(key: str, tables: Iterable[Entries]) -> list[Entry]:
+def column(key: str, tables: Iterable[Entries], what: str = "key") -> list[Entry]:
     "The entry under `key` in each table. Raise if none has it."
     tables = list(tables)
-    if not any(key in table for table in tables):
-        check_choice("key", key, dict.fromkeys(known for table in tables for known in table))
+    if not (isinstance(key, str) and any(key in table for table in tables)):
+        check_choice(what, key, dict.fromkeys(known for table in tables for known in table))
     return [table.get(key, ABSENT) for table in tables]
 
 

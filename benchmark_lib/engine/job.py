@@ -6,11 +6,13 @@
 __all__ = ['Subjects', 'Job', 'run_job']
 
 # %% ../../nbs/engine/10_job.ipynb #f93bdf08
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ..data.record import Record
 from ..devices.device import CPU, Device
@@ -25,6 +27,7 @@ from .tasks import Task
 from ..model.reach import reachable, reachable_tensors
 from ..model.storages import stored_bytes
 from ..options import Options
+from ..step.ranks import Ranks
 from ..step.replicas import Replicas
 
 # %% ../../nbs/engine/10_job.ipynb #a36bdf10
@@ -86,7 +89,7 @@ class Job:
         "The accelerator that the job needs, if any."
         destination = self.destination()
         devices = [destination] if destination else map(Device.of, self.tensors())
-        return next((device for device in devices if device.is_accelerator), None)
+        return next((device for device in devices if device.is_accelerator and device.is_present), None)
 
     def doubled_bytes(self) -> int:
         "What the subjects already take of that accelerator's memory, and a worker would take again."
@@ -115,7 +118,8 @@ def _open_sessions(job: Job, subjects: Sequence[Subject], emit: Emit, owns_proce
         undo.enter_context(preserved_model(held, trains))
     first = subjects[0]
     with changed_settings(threads=_threads_of(first)):
-        emit(Described(first.describe(), describe_environment(job.device) | first.versions()))
+        device = job.device if job.device and job.device.is_present else None
+        emit(Described(first.describe(), describe_environment(device) | first.versions()))
     replica = job.replica or Replicas()
     undo.callback(replica.dismiss)
     if replica.size > 1:
@@ -123,6 +127,10 @@ def _open_sessions(job: Job, subjects: Sequence[Subject], emit: Emit, owns_proce
         subjects = [replace(subject, options=subject.options.updated(threads=share)) for subject in subjects]
     is_alone = len(subjects) == 1
     sessions = [Session(subject, job.device, emit, owns_process, is_alone, replica) for subject in subjects]
+    for session in sessions:
+        undo.callback(session.ranks.close)
+        if session.reader:
+            undo.callback(session.reader.close)
     if not owns_process:
         undo.callback(_reset_samples, sessions)
     return sessions
@@ -133,10 +141,12 @@ def _attempt(task: Task, work: Callable[[], Record | None], sessions: Sequence[S
     for session in sessions:
         session.running = began
     emit(began)
+    ranks = Ranks() if task.needs == "model" else sessions[0].ranks  # a size needs no other rank
     try:
         record = work()
+        ranks.meet(task.name)
     except (Exception, SystemExit) as error:
-        failure = sessions[0].explain(error)
+        failure = ranks.failed(sessions[0].explain(error))
         emit(Failed(task.name, failure.status, failure.reason))
         return None
     if record:
@@ -144,8 +154,14 @@ def _attempt(task: Task, work: Callable[[], Record | None], sessions: Sequence[S
     return record
 
 
+def _skip_used_hook_ids() -> None:
+    "A hook keeps its id when it is pickled, and torch's count of them does not. A new hook would replace it."
+    RemovableHandle.next_id = max(RemovableHandle.next_id, time.time_ns())  # beyond those of any earlier process
+
+
 def run_job(job: Job, emit: Emit, owns_process: bool = False) -> None:
     "Do the tasks, and tell `emit` of each record or failure. Unless the process is the job's own, leave it as it was."
+    _skip_used_hook_ids()
     with Undo() as undo:
         try:
             if not owns_process:

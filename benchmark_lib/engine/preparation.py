@@ -28,6 +28,7 @@ from ..model.reach import compiled_parts
 from ..ops.driving import full_batches
 from ..runtimes.backend import Artifact, Target
 from ..runtimes.compiled import CompilerWatch
+from ..shipping.held import artifact_of
 from ..step.step import FirstCall, Step, survey
 from ..workloads.work import Forward, Listener
 
@@ -40,10 +41,13 @@ def _model_for_backend(step: Step) -> Forward:
     return model
 
 
-def build_artifact(step: Step, samples: Sequence[Inputs], may_keep: bool) -> Artifact:
+def build_artifact(step: Step, samples: Sequence[Inputs], may_keep: bool, is_profiled: bool = False) -> Artifact:
     "What the step's backend makes of its model, for those samples. It keeps a file only if it `may_keep` one."
     setup = step.options.setup
-    target = Target(step.device, setup.threads, step.owns_process, may_keep)
+    data = [feed.sample for feed in step.feeds]
+    target = Target(
+        step.device, setup.threads, step.owns_process, may_keep, setup.precision, data, is_profiled=is_profiled
+    )
     with step.work.autocast(cache_enabled=False):
         return setup.backend.build(_model_for_backend(step), samples, target)
 
@@ -60,10 +64,12 @@ def _call_on_each_shape(step: Step, feeds: tuple[Feed, ...]) -> None:
 
 def as_it_is(step: Step) -> Step:
     "`step` ready to run without a backend."
+    if tuned := artifact_of(step.model, step.options.setup.threads):
+        step = replace(step, prepared=tuned, first=replace(step.first, notes=tuned.notes))
     return with_listeners(step, [CompilerWatch(is_asked=False)])
 
 
-def under_backend(step: Step) -> Step:
+def under_backend(step: Step, is_profiled: bool = False) -> Step:
     "`step` under its backend, with the time that took."
     setup = step.options.setup
     device = step.work.device
@@ -74,7 +80,9 @@ def under_backend(step: Step) -> Step:
     started_s = time.perf_counter()
     feeds = step.feeds + full_batches(step, every_size=setup.backend.replays)
     # Of an extra pass and an accelerator's, the file to keep is the accelerator's.
-    artifact = build_artifact(step, [feed.sample for feed in feeds], may_keep=not device.is_extra)
+    artifact = build_artifact(
+        step, [feed.sample for feed in feeds], may_keep=not device.is_extra, is_profiled=is_profiled
+    )
     step = replace(step, work=replace(step.work, forward=artifact.call), prepared=artifact)
     if artifact.listeners or artifact.contract:  # it watches for itself, or is an export, which compiles no more
         step = with_listeners(step, artifact.listeners)
@@ -85,7 +93,7 @@ def under_backend(step: Step) -> Step:
     device.synchronize()
     for listener in step.work.listeners:
         listener.look()
-    prepare_s = time.perf_counter() - started_s - artifact.checking_s
+    prepare_s = time.perf_counter() - started_s - artifact.checking_s + artifact.reused_s
     return replace(step, first=FirstCall(prepare_ms=1e3 * prepare_s, notes=artifact.notes))
 
 # %% ../../nbs/engine/07_preparation.ipynb #2f94f5ac
@@ -112,6 +120,9 @@ def make_first_call(step: Step) -> tuple[Step, object]:
 # %% ../../nbs/engine/07_preparation.ipynb #377a864e
 def with_each_shape_compiled(step: Step, graphs_before: int) -> Step:
     "`step` after a call on each shape, if it has compiled parts or has compiled more than those graphs by now."
+    may_meet_other_shapes = len(step.feeds) > 1 or step.reader or step.options.setup.workload.arrivals is not None
+    if not may_meet_other_shapes:
+        return step
     if dynamo_counts()["graphs"] == graphs_before and not compiled_parts(step.model):
         return step
     feeds = tuple(feed for feed in step.feeds + full_batches(step) if feed.shape != step.feed.shape)

@@ -15,7 +15,7 @@ import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,15 +24,18 @@ from torch import Tensor, nn
 
 from ..base.errors import BenchmarkError, BenchmarkWarning
 from ..base.notes import Note
+from ..base.origins import is_user_module
 from ..devices.device import Device
 from ..devices.settings import apply_settings, read_settings
+from ..model.distributed import ddp_modules, reshard
 from ..model.feeding import is_plain, refill, same_bits
 from ..model.private.names import tensor_tables, write_count
 from ..model.private.reducers import is_parameter_subclass, reduce_parameter
 from ..model.private.torchscript import is_script, script_attributes
 from ..model.reach import reachable
-from ..model.storages import stored_bytes
+from ..model.storages import is_distributed, plain_parts, stored_bytes
 from ..sensors.host_memory import free_bytes
+from ..workloads.custom_step import instances_in
 
 # %% ../../nbs/engine/02_preserve.ipynb #a05798b5
 @contextmanager
@@ -83,6 +86,9 @@ def _restore_script(module: Any, attributes: dict[str, object]) -> None:
 
 
 def _keep_module(module: nn.Module, undo: ExitStack, seen: set[int]) -> None:
+    if isinstance(module, nn.parallel.DistributedDataParallel):  # its flags must stay in step with its C++ part
+        undo.callback(setattr, module, "training", module.training)
+        return
     undo.callback(object.__setattr__, module, "__class__", type(module))
     _keep_containers(vars(module), undo, seen)
     if is_script(module):
@@ -101,6 +107,8 @@ def _keep_tensor(tensor: Tensor, undo: ExitStack, back_up: bool) -> None:
         undo.callback(tensor.requires_grad_, tensor.requires_grad)
         undo.callback(setattr, tensor, "grad", tensor.grad)
         tensor.grad = None
+    if is_distributed(tensor):
+        (tensor,) = plain_parts(tensor)  # this rank's part
     if is_plain(tensor):
         data = tensor.data
         undo.callback(_restore_tensor, tensor, data, data.to("cpu", copy=True) if back_up else None)
@@ -126,7 +134,7 @@ def _use_stand_ins(modules: list[nn.Module], back_up: bool, trains: bool) -> Non
     for module in (module for module in modules if not is_script(module)):
         for table in tensor_tables(module):
             for name, tensor in table.items():
-                if tensor is None or type(tensor) in (Tensor, nn.Parameter):
+                if tensor is None or type(tensor) in (Tensor, nn.Parameter) or is_distributed(tensor):
                     continue
                 if isinstance(tensor, nn.UninitializedBuffer):  # the one kind that cannot be copied
                     stand_ins[id(tensor)] = nn.UninitializedBuffer().to(tensor.device, tensor.dtype)
@@ -142,6 +150,23 @@ def _warn_if_written(versions: list[tuple[Tensor, int]]) -> None:
         warnings.warn(message, BenchmarkWarning, stacklevel=2)
 
 
+_TRAINING_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+
+
+def _with_training_state(model: object) -> list[object]:
+    "All that `model` reaches, and all that its optimizers, schedulers and scalers hold."
+    optimizers = instances_in(model, torch.optim.Optimizer)
+    holders = [part for part in reachable([model, optimizers]) if isinstance(part, _TRAINING_STATE)]
+    return list(reachable([model, holders, [vars(holder) for holder in holders]]))
+
+
+def _is_part_of_a_loop(part: object) -> bool:
+    "Whether `part` is such a holder, or an object of the user's own, such as a trainer that counts its steps."
+    if isinstance(part, nn.Module | Tensor | type | FunctionType) or not hasattr(part, "__dict__"):
+        return False
+    return isinstance(part, _TRAINING_STATE) or is_user_module(type(part).__module__)
+
+
 def _is_worth_a_backup(array: np.ndarray[Any, Any]) -> bool:
     return array.flags.writeable and not isinstance(array, np.memmap) and array.nbytes < free_bytes() / 4
 
@@ -149,7 +174,8 @@ def _is_worth_a_backup(array: np.ndarray[Any, Any]) -> bool:
 @contextmanager
 def preserved_model(model: object, trains: bool = False) -> Iterator[None]:
     "Restore every module, tensor, array and generator that `model` can reach."
-    parts = list(reachable(model))
+    reshard(model)
+    parts = _with_training_state(model) if trains else list(reachable(model))
     modules = [part for part in parts if isinstance(part, nn.Module)]
     tensors = [part for part in parts if isinstance(part, Tensor)]
     backup_fits = stored_bytes(tensor for tensor in tensors if not tensor.is_meta) < free_bytes() / 2
@@ -161,14 +187,19 @@ def preserved_model(model: object, trains: bool = False) -> Iterator[None]:
         for module in modules:
             _keep_module(module, undo, seen)
         for part in parts:
-            if isinstance(part, torch.Generator):
+            if trains and _is_part_of_a_loop(part):
+                _keep_containers(vars(part), undo, seen)
+            elif isinstance(part, torch.Generator):
                 undo.callback(part.set_state, part.get_state())
             elif isinstance(part, np.ndarray) and _is_worth_a_backup(part):
                 undo.callback(np.copyto, part, part.copy())
+        if ddp_modules(model):  # which may keep the gradients in the buckets that the next step overwrites
+            tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
         for tensor in (tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)):
             _keep_tensor(tensor, undo, back_up=backup_fits or not isinstance(tensor, nn.Parameter))
         if not backup_fits:
             watched = [tensor for tensor in tensors if type(tensor) is nn.Parameter]
             undo.callback(_warn_if_written, [(tensor, write_count(tensor)) for tensor in watched])
         _use_stand_ins(modules, backup_fits, trains)
+        undo.callback(reshard, model)
         yield

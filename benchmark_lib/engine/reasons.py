@@ -17,6 +17,7 @@ import torch
 from ..base.errors import BenchmarkError
 from ..base.notes import Note
 from ..base.origins import is_library_file
+from ..model.stream import LoaderError
 
 # %% ../../nbs/engine/04_reasons.ipynb #62617f81
 _OUT_OF_MEMORY = re.compile(
@@ -72,6 +73,9 @@ def explain(error: BaseException, inputs: str | None = None) -> BenchmarkError:
     "Any exception as a `BenchmarkError`, which holds none of the frames, and so none of the tensors."
     if isinstance(error, BenchmarkError):
         return BenchmarkError(error.reason, error.status)
+    if isinstance(error, LoaderError) and error.__cause__:
+        cause = explain(error.__cause__)
+        return BenchmarkError(Note(f"{error} {cause.reason}", "loader_failed"), cause.status)
     line = where(traceback.extract_tb(error.__traceback__))
     if isinstance(error, SystemExit):
         return BenchmarkError(Note(f"The model called sys.exit({error.code!r}) at {line}.", "exited"), "crashed")

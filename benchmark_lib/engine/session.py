@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..base.errors import BenchmarkError
 from ..base.notes import Note, code_of
 from ..core import ensure_not_replicated
-from ..devices.device import Device
+from ..devices.device import CPU, Device
 from ..devices.settings import changed_settings
 from ..devices.tf32 import float32_rounding
 from .events import Began, Emit, Working
@@ -32,25 +32,44 @@ from benchmark_lib.engine.preparation import (
 from .reasons import explain
 from .subject import Subject
 from .verification import inner_precision, verify
+from ..model.distributed import group_of
 from ..model.feeding import Feed
 from ..model.inputs import Inputs, copy_to, describe_inputs, map_inputs, tensors_in
 from ..model.outputs import Outputs, outputs_of
 from ..model.private.names import dynamo_counts
+from ..model.private.process_groups import default_store, timeout_of
 from ..model.reach import reachable_tensors
 from ..model.samples import label_hint
+from ..model.stream import LoaderError, Reader, first_batches
+from ..ops.chance import seeded
 from ..ops.meta_values import steers
 from ..profilers.size import parameters_at_start
+from ..step.ranks import GroupRanks, Ranks
 from ..step.replicas import Replicas
 from ..step.step import FirstCall, Metric, Stage, Step
-from ..workloads.work import Work, set_training
+from ..workloads.modes import modes_of, restore_modes, set_training
+from ..workloads.work import Work
 
 # %% ../../nbs/engine/08_session.ipynb #1ef9b08e
+def _read_first_batches(session: "Session", reader: Reader) -> None:
+    session.emit(Working("reading the data"))
+    with seeded(0, CPU):  # so that every candidate gets the same
+        session.subject = session.subject.with_data(first_batches(reader))
+    session.sample = session.subject.inputs
+    session.setup.backend.check_sample(session.model, session.sample)
+
+
 def _placed(session: "Session") -> Step:
+    setup = session.setup
+    setup.workload.ensure_supported(session.model)
+    if session.reader:
+        _read_first_batches(session, session.reader)
     subject = session.subject
-    setup = subject.options.setup
-    setup.workload.ensure_supported(subject.model)
+    restore_modes(session.modes)  # which an earlier task may have changed, and a training step goes by
     device = None if session.refusal else session.device  # what cannot run there can still be counted where it is
-    if device:
+    if subject.is_distributed:
+        device = subject.home()
+    elif device:
         move_model(subject.model, device)
     else:
         ensure_not_replicated(subject.model)  # its threads would escape the count
@@ -70,8 +89,11 @@ def _placed(session: "Session") -> Step:
         feeds = [Feed(map_inputs(on_target, sample), index, note_use) for index, sample in enumerate(subject.samples)]
         work = setup.workload.start(subject.model, device, setup.precision)
     step = Step(
-        work=work,
+        work=replace(work, gate=session.ranks.gated),
+        ranks=session.ranks,
+        stands_for=session.device or CPU,
         feeds=tuple(feeds),
+        reader=session.reader,
         options=subject.options,
         first=FirstCall(0.0),
         owns_process=session.owns_process,
@@ -87,7 +109,7 @@ def _called_and_checked(session: "Session", step: Step) -> Step:
     subject = session.subject
     if subject.has_backend:
         session.emit(Began("preparing", str(session.setup.backend)))
-        step = under_backend(step)
+        step = under_backend(step, is_profiled=any(metric.looks_inside for metric in session.metrics))
     else:
         step = as_it_is(step)
     session.emit(Began("first_call"))
@@ -98,13 +120,14 @@ def _called_and_checked(session: "Session", step: Step) -> Step:
         session.first_outputs = outputs_from(session, output)
     output_devices = {tensor.device for tensor in tensors_in(output)}
     del output  # or the next calls would need room for two
+    step = replace(step, work=step.work.after_first_call(step.call))
     if not subject.has_backend:
         step = with_each_shape_compiled(step, graphs_before)
     if not subject.has_eager:
         return step
     notes = [*step.first.notes, *ensure_ran_on_device(step, output_devices)]
     matches = None
-    if subject.has_backend or session.setup.precision:
+    if session.verifies and (subject.has_backend or session.setup.precision):
         matches, differences = verify(step)
         notes += differences
     return replace(step, first=replace(step.first, matches_eager=matches, notes=tuple(notes)))
@@ -131,7 +154,7 @@ def outputs_from(session: "Session", output: object) -> Outputs:
 def _uncalled(session: "Session") -> Iterator[Step]:
     model = session.model
     if any(map(nn.parameter.is_lazy, reachable_tensors(model))):
-        if not (session.sample.args or session.sample.kwargs):
+        if not (session.sample.args or session.sample.kwargs or session.reader):
             text = 'Lazy weights have no size before a call. Use `benchmark(model, x, metrics="size")`.'
             raise BenchmarkError(Note(text, "no_sample"))
         with session.eager() as step:
@@ -153,6 +176,7 @@ class Session:
     is_alone: bool = True  # the subjects in a race must not share their inputs
     replica: Replicas = field(default_factory=Replicas)
     metrics: list[Metric] = field(default_factory=list)  # that may listen to the timed calls
+    verifies: bool = True  # against eager, which a task may waive if it compares the outputs itself
     keeps_first_outputs: bool = False
     first_outputs: Outputs | None = None
     running: Began | None = None  # the task that the job is at
@@ -163,6 +187,25 @@ class Session:
         self.model = self.subject.model
         self.sample = self.subject.inputs
         self.setup = self.subject.options.setup
+        self.modes = modes_of(self.model) if self.setup.workload.trains else []
+        stream = self.subject.stream
+        self.reader = Reader(stream, on_read=partial(setattr, self, "sample_index", None)) if stream else None
+
+    @cached_property
+    def ranks(self) -> Ranks:
+        "Those that make each call together. The job opens them before any task."
+        group = group_of(self.model) if self.subject.is_distributed else None
+        if not group:
+            return Ranks()
+        timeout = timeout_of(group.process_group, self.subject.home().torch_device)
+        ranks = GroupRanks(default_store(), torch.distributed.get_rank(), group.ranks, timeout)
+        ranks.spare_call = self._make_spare_call
+        ranks.explain = self.explain
+        return ranks
+
+    def _make_spare_call(self) -> None:
+        with self.placed() as step:
+            step.call()
 
     @cached_property
     def refusal(self) -> BenchmarkError | None:
@@ -211,17 +254,26 @@ class Session:
 
     def explain(self, error: BaseException) -> BenchmarkError:
         "The reason for `error`, which names the sample that it was raised on."
+        if isinstance(error, LoaderError):
+            return explain(error)
+        if self.reader and self.reader.latest and self.sample_index is None:
+            return explain(error, describe_inputs(self.reader.latest))
         return _explained(error, self.subject, self.sample_index)
 
 # %% ../../nbs/engine/08_session.ipynb #55306cbc
 def _knowing_first_call(placed: Step, warm: Step | None) -> Step:
-    "Whoever calls the placed step must know whether calls are long."
-    return replace(placed, first=replace(placed.first, length_ms=warm.first.length_ms)) if warm else placed
+    "Whoever calls the placed step must know whether calls are long, and how many batches make a step."
+    if not warm:
+        return placed
+    if warm.work.batches != placed.work.batches:
+        placed = replace(placed, work=replace(placed.work, batches=warm.work.batches))
+    return replace(placed, first=replace(placed.first, length_ms=warm.first.length_ms))
 
 
 def _refusal(subject: Subject, device: Device) -> BenchmarkError | None:
     try:
         subject.ensure_supported(device)
+        device.ensure_present()
     except BenchmarkError as error:
         return explain(error)
     return None

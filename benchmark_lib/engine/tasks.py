@@ -15,6 +15,7 @@ from ..data.record import Record
 from .metrics import checked_record
 from .placement import is_on_meta
 from .session import Session, outputs_from
+from .subject import after_the_stream
 from ..model.outputs import Outputs
 from ..ops.driving import open_loop_of
 from ..options import Setup
@@ -29,6 +30,7 @@ class Task(ABC):
     record: type[Record]
     needs: Stage = "warm"  # how far it takes a session
     on_device = True  # False if the record is the same everywhere
+    predicts = False  # True if it can work on the meta device
     imports: tuple[str, ...] = ()  # slow imports that a worker's parent can make once for all jobs
     doing = ""  # its words on the progress line, in place of "measuring" and its name
     whose = ""  # the label of the subject that it works on, if the job has several
@@ -65,11 +67,12 @@ class Measure(Task):
         self.record = metric.record
         self.needs = metric.needs
         self.on_device = metric.on_device
+        self.predicts = metric.predicts
         self.imports = metric.imports
         self.doing = _DOING.get(metric.name, "")
 
     def needs_for(self, model: Forward) -> Stage:
-        if self.metric.predicts and is_on_meta(model):
+        if self.predicts and is_on_meta(model):
             return "placed"
         return self.needs
 
@@ -91,7 +94,11 @@ class Measure(Task):
         return record if self.needs == "model" else session.subject.qualified(step, record)
 
     def complete(self, sessions: Sequence[Session], record: Any) -> Record | None:
-        return self.metric.revise(sessions[0], record)
+        session = sessions[0]
+        revised = self.metric.revise(session, record)
+        if session.reader and session.subject.data:
+            return after_the_stream(revised or record, session.reader, session.subject.data) or revised
+        return revised
 
 
 class MeasureUncalled(Measure):
@@ -117,7 +124,7 @@ class Answer(Task):
 
     def run(self, sessions: Sequence[Session]) -> Record:
         session = sessions[0]
-        if session.subject.data and not session.setup.workload.trains:
+        if (session.subject.data or session.subject.stream) and not session.setup.workload.trains:
             with session.warm() as step:
                 each = tuple(outputs_from(session, one.call()) for one in step.each())
             return Outputs(each=each, shapes=tuple(feed.shape for feed in step.feeds))

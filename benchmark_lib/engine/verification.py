@@ -19,9 +19,11 @@ from ..devices.tf32 import float32_rounding
 from .reasons import is_out_of_memory
 from ..model.inputs import Inputs, map_inputs
 from ..model.model_file import ModelFile, precision_of_file
-from ..model.outputs import agreement_of, outputs_of, same_answers
+from ..model.outputs import DEFAULT_RTOL, agreement_of, outputs_of, same_answers
 from ..model.reach import reachable_tensors
 from ..runtimes.backend import Backend
+from ..runtimes.parts import tuned_parts
+from ..shipping.held import exports_in, precision_of_export
 from ..step.step import Step, resident_tensors, survey
 
 # %% ../../nbs/engine/05_verification.ipynb #08b6e73c
@@ -38,10 +40,12 @@ def _has_int8_weights(model: object) -> bool:
 
 def inner_precision(model: object, backend: Backend) -> str | None:
     "What `model` rounds to under `backend`, which the dtypes of its outputs may not show."
-    own = precision_of_file(model) if isinstance(model, ModelFile) else None
-    if own == "int8" or _has_int8_weights(model):
+    own = [*map(precision_of_export, exports_in(model)), *(part.rounds_to for part in tuned_parts(model))]
+    if isinstance(model, ModelFile):
+        own.append(precision_of_file(model))
+    if "int8" in own or _has_int8_weights(model):
         return "int8"
-    return backend.rounds_to or own
+    return backend.rounds_to or max(filter(None, own), key=DEFAULT_RTOL.__getitem__, default=None)
 
 
 def _against_eager(step: Step, other: Step, sample: Callable[[], Inputs | None] = lambda: None) -> Agreement:
@@ -76,13 +80,17 @@ def _is_empty(agreement: Agreement) -> bool:
     return code_of(agreement.reason) == NOTHING_TO_COMPARE.code
 
 
+_CLIPPING_S = 20.0  # to look for a sample that static INT8 clips
+
+
 def _first_mismatch(whole: Step) -> tuple[Step, Agreement] | None:
     "A backend may be right for one shape and wrong for the next, so each is tried."
     replays = whole.options.setup.backend.replays
     is_exported = whole.prepared is not None and whole.prepared.contract is not None
     empty = None  # a sample with no answer, as when a detector finds nothing; it counts only if all are so
     checked = 0
-    for step in survey(whole, limit_s=0):
+    clips = getattr(whole.options.setup.backend, "calibrates", False)  # and so is wrong for some values only
+    for step in survey(whole, limit_s=_CLIPPING_S if clips else 0):
         fast = rehearsing(step, step.work.precision)
         agreement = _against_eager(step, fast)
         if _is_empty(agreement):

@@ -14,22 +14,26 @@ from ..base.notes import code_of
 from ..data.judgements import NOTHING_TO_COMPARE, Speedup
 from .baseline import regressions
 from .findings import Finding
+from ..questions.compare.changes import Explanation
 from ..questions.compare.result import Comparison
 
 # %% ../../nbs/gate/02_comparison.ipynb #99526fda
 _SMALL_SLOWDOWN = 0.1  # that noise may excuse
 
 
-def _on_speedup(name: str, device: str, speedup: Speedup) -> Iterator[Finding]:
+def _on_speedup(
+    name: str, device: str, speedup: Speedup, explanation: Explanation, tolerance: float
+) -> Iterator[Finding]:
     at_worst = 1 / speedup.low - 1
     at_best = 1 / speedup.high - 1
     change = f"{1 / speedup.value - 1:+.1%} (95% interval {at_best:+.1%} to {at_worst:+.1%})"
     if speedup.verdict == "slower":
-        yield Finding(f"It is slower on {device}: its latency changed by {change}.")
+        why = explanation.summary if explanation.device == device else ""
+        yield Finding(f"It is slower on {device}: its latency changed by {change}. {why}".rstrip())
     elif speedup.verdict == "inconclusive":
         found = f"Its latency changed by {change}." if isfinite(speedup.low) else "There is no interval."
         said = f"Whether {name} is slower on {device} is inconclusive. {found} Raise `max_time` or `tolerance`."
-        if at_worst <= _SMALL_SLOWDOWN:
+        if at_worst <= max(_SMALL_SLOWDOWN, tolerance):
             warn(said)
         else:
             yield Finding(said, is_proven=False)
@@ -58,7 +62,8 @@ def against_first(comparison: Comparison, name: str) -> Iterator[Finding]:
                 yield Finding(f"{side.name} was not measured in full ({record.status}). {record.reason}")
     for device, speedup in comparison.speedups.get(name, {}).items():
         if all(device in side.speed and side.speed[device].status == "ok" for side in (baseline, result)):
-            yield from _on_speedup(name, device, speedup)
+            explanation = comparison.explanations.get(name, Explanation())
+            yield from _on_speedup(name, device, speedup, explanation, comparison.tolerance)
     if is_whole:
         yield from _on_outputs(comparison, name)
         yield from regressions(result, baseline, tolerance=None)

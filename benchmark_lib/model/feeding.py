@@ -233,7 +233,7 @@ class Feed:
         self.untouched: list[Callable[[], bool]] = []
         self.lasting: list[tuple[Any, object]] = []  # what cannot be put back, with a picture of it
         self.compares_tensors = True
-        for part in _parts((sample.args, *sample.kwargs.values()), {}):
+        for part in _parts((sample.args, *sample.kwargs.values(), *sample.targets), {}):
             is_opaque = _is_opaque(part)
             kept = _keep_whole(part) if is_opaque else _keep(part)
             if kept:

@@ -141,9 +141,22 @@ def describe_tensor(tensor: Tensor) -> str:
 class Inputs:
     "Positional and keyword arguments together: `Inputs(x, mask=m)` calls `model(x, mask=m)`."
 
+    targets: tuple[Any, ...] = ()  # the one that a loss gets, if the sample has its own
+
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args = args
         self.kwargs = kwargs
+
+    def with_targets(self, *targets: Any) -> "Inputs":
+        "The same arguments, with that target or with none."
+        changed = Inputs(*self.args, **self.kwargs)
+        if targets:
+            changed.targets = targets
+        return changed
+
+    def contents(self) -> tuple[Any, ...]:
+        "All that it holds."
+        return self.args, self.kwargs, self.targets
 
     def __repr__(self) -> str:
         return f"Inputs({describe_inputs(self)})"
@@ -165,8 +178,8 @@ def as_inputs(sample: object) -> Inputs:
 
 def map_inputs(change: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
     "`inputs` with `change` applied to each tensor."
-    args, kwargs = map_tensors(change, (inputs.args, inputs.kwargs))
-    return Inputs(*args, **kwargs)
+    args, kwargs, targets = map_tensors(change, inputs.contents())
+    return Inputs(*args, **kwargs).with_targets(*targets)
 
 
 def form_of(inputs: Inputs) -> str:

@@ -119,9 +119,7 @@ def _read_node(node: Any, scope: _Scope) -> None:
             weight.zero_point = scope.input_of(node, zero_point_at)
             weight.has_zero_point = bool(_input_name(node, zero_point_at))
             weight.is_moved = _input_name(node, values_at) in scope.moved
-    if node.op_type == "DynamicQuantizeLinear":
-        scope.input_scales.add(node.output[1])
-    elif node.op_type == "Mul" and scope.input_scales & set(node.input):  # by the weight's scale
+    if node.op_type == "Mul" and scope.input_scales & set(node.input):  # by the weight's scale
         auxiliary += [0, 1]
     for position in auxiliary:
         if one := scope.input_of(node, position):
@@ -138,6 +136,8 @@ def _read_graph(graph: Any, outer: _Scope) -> list[Stored]:
     found += [Stored(sparse.values, sparse) for sparse in getattr(graph, "sparse_initializer", ())]
     stored = outer.stored | {one.tensor.name: one for one in found}
     scope = _Scope(stored, {*outer.moved}, {*outer.input_scales}, {**outer.origins})
+    # Beforehand, since the quantizer leaves the nodes of a branch out of order.
+    scope.input_scales |= {node.output[1] for node in graph.node if node.op_type == "DynamicQuantizeLinear"}
     for node in graph.node:
         if node.op_type == "Constant" or node.domain == "ai.onnx.ml":
             own = list(_in_attributes(node))

@@ -66,7 +66,8 @@ def _plain(owner: str, tensor: Tensor, is_parameter: bool, name: str = "") -> We
 
 def _packed(owner: str, packed: object) -> Iterator[Weight]:
     for index, tensor in enumerate(unpack(packed)):
-        yield Weight(owner, (hash(packed), index), [tensor], tensor)
+        frozen = tensor.detach()  # a packed bias may still ask for a gradient, which it never gets
+        yield Weight(owner, (hash(packed), index), [frozen], frozen)
 
 
 def _derived(owner: str, logical: Tensor, sources: list[Tensor]) -> Weight:

@@ -44,7 +44,7 @@ _FAMILIES = {
 }
 _FREE_ATEN = re.compile("|".join(_FAMILIES.values()), re.VERBOSE)
 _FREE_ELSEWHERE = re.compile(
-    r"""(profiler|prim|_?c10d\w*|quantized_decomposed)::\w+ | \w+::\w+_(pre|un)pack\w*
+    r"""(profiler|prim|_?c10d\w*|fsdp|quantized_decomposed)::\w+ | \w+::\w+_(pre|un)pack\w*
     | _?quantized::(add|mul|cat|clamp|dropout|embedding|max_pool|\w*norm|\w*elu|hardswish|sigmoid|softmax|threshold)\w*
     | torchvision::(nms|\w*roi_\w+) | torchao::(choose_qparams|(de)?quantize)_affine\w*""",
     re.VERBOSE,

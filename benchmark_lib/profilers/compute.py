@@ -6,6 +6,7 @@
 __all__ = ['Compute']
 
 # %% ../../nbs/profilers/01_compute.ipynb #b00e4954
+import math
 import time
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -19,6 +20,7 @@ from ..ops.counting import Counted, MacCounter, count_macs
 from ..ops.formulas import formula_for
 from ..ops.free_ops import is_free
 from ..ops.timing import OpStopwatch, time_call
+from ..shipping.held import sole_export
 from ..step.step import Metric, Step, is_uneven_survey, survey, survey_notes
 
 # %% ../../nbs/profilers/01_compute.ipynb #283489de
@@ -34,8 +36,10 @@ def _mean_count(records: list[ComputeRecord], weights: list[Fraction]) -> Comput
             # One note of each kind will do, unless they name different ops.
             notes[note if code_of(note) == "no_formula" else code_of(note)] = note
     mean = int(total) if total.denominator == 1 else float(total)
+    recomputed = [weight * one.recomputed_macs for one, weight in zip(records, weights, strict=True)]
     return ComputeRecord(
         macs=mean,
+        recomputed_macs=round(sum(macs for macs in recomputed if macs > 0)) or math.nan,
         flops=2 * mean,
         by_op={op: round(macs) for op, macs in by_op.items()},
         uncounted=tuple(sorted({op for record in records for op in record.uncounted})),
@@ -111,7 +115,7 @@ class Compute(Metric):
     needs = "eager"
 
     def measure(self, step: Step) -> ComputeRecord:
-        if step.is_opaque:
+        if step.is_opaque or sole_export(step.model):
             return ComputeRecord(reason=Note("MACs are counted from torch's ops, and this file runs none.", "no_ops"))
         records: list[ComputeRecord] = []
         shapes = []

@@ -7,6 +7,7 @@ __all__ = ['steady_growth', 'Memory']
 
 # %% ../../nbs/profilers/03_memory.ipynb #071880d3
 import gc
+import operator
 import statistics
 import time
 from collections.abc import Callable
@@ -17,10 +18,13 @@ from math import nan
 
 from torch import Tensor
 
+from ..base.garbage import collector_paused
 from ..base.notes import Note
 from ..base.units import MIB, format_bytes
 from ..data.metrics import PEAK_FIGURES, MemoryRecord
 from ..data.record import Record
+from ..model.distributed import bucket_bytes
+from ..model.inputs import tensors_in
 from ..model.reach import reachable_tensors
 from ..model.shapes import input_elements
 from ..model.storages import stored_bytes
@@ -147,15 +151,20 @@ def _single_look(step: Step, is_blind: bool) -> _Look | None:
 def _full_look(step: Step, is_blind: bool) -> _Look:
     timer = step.timer()
     samples_s: list[float] = []
-    live_bytes()
+    before_bytes = live_bytes()
     process_bytes = peak_resident_bytes(lambda: samples_s.extend(timer.round(length_s=_WINDOW_S)), step.owns_process)
-    look = _Look(process_bytes, _process_growth_bytes(step, calls_per_window=len(samples_s)))
+    look = _Look(process_bytes)
+    if live_bytes() - before_bytes > _NOISE_BYTES:
+        look.process_growth_bytes = _process_growth_bytes(step, calls_per_window=len(samples_s))
     if not is_blind:
         step.feed.reset()
-        look.run(timer.call)
-        step.feed.reset()
-        look.usages = usages_of(step, calls=2)
-        look.growth_bytes = _growth_bytes(step, look.usages, statistics.median(samples_s))
+        look.usages = usages_of(step, calls=2, around_first=look.run)
+        if step.ranks.is_distributed and not step.work.device.is_accelerator:
+            # The profiler misses what gloo's own threads free, so that would pass for growth.
+            look.usages = [min(look.usages + usages_of(step, calls=3), key=lambda usage: usage.peak_bytes)]
+            look.growth_bytes = min(max(look.usages[0].kept_bytes, 0), look.process_growth_bytes)
+        else:
+            look.growth_bytes = _growth_bytes(step, look.usages, statistics.median(samples_s))
     return look
 
 # %% ../../nbs/profilers/03_memory.ipynb #10728b1c
@@ -214,6 +223,7 @@ def _without_process(record: MemoryRecord) -> MemoryRecord:
     return replace(record, process_mib=nan, reason=reason)
 
 # %% ../../nbs/profilers/03_memory.ipynb #e18d50a6
+@collector_paused()
 def _held_bytes(step: Step) -> tuple[float, int]:
     "The bytes of the weights, and of all that stays resident."
     as_run = replace(step, work=replace(step.work, model=model_as_run(step)))
@@ -221,7 +231,7 @@ def _held_bytes(step: Step) -> tuple[float, int]:
     weights += unregistered_parameters(as_run.model)
     outside = size_outside_torch(step)
     weights_bytes = outside.weight_bytes if outside else _bytes_here(step, weights)
-    return weights_bytes, _bytes_here(step, weights + resident_tensors(as_run))
+    return weights_bytes, _bytes_here(step, weights + resident_tensors(as_run)) + bucket_bytes(step.model)
 
 
 def _memory_of(step: Step) -> MemoryRecord:
@@ -237,6 +247,7 @@ def _memory_of(step: Step) -> MemoryRecord:
     growth_bytes = nan if hidden else look.growth_bytes
     record = MemoryRecord(
         weights_mib=weights_bytes / MIB,
+        buckets_mib=bucket_bytes(step.model) / MIB or nan,
         process_mib=look.process_bytes / MIB,
         process_growth_mib=look.process_growth_bytes / MIB,
         reason=hidden,
@@ -264,6 +275,19 @@ def _worst_sample(step: Step) -> tuple[Step, Record]:
     return worst, Record(notes=survey_notes(step, len(peaks)), lower_bounds=PEAK_FIGURES if is_unsure else ())
 
 
+def _largest_in_some_way(step: Step) -> list[Step]:
+    "A step for each shape that no other matches in every dimension. Many short prompts can need more than a long one."
+    by_sizes = {}
+    for one in step.each():
+        sizes = [size for tensor in tensors_in(one.sample.contents()) for size in tensor.shape]
+        by_sizes[(input_elements(one.sample), *sizes)] = one
+
+    def is_within(sizes: tuple[int, ...], other: tuple[int, ...]) -> bool:
+        return sizes != other and len(sizes) == len(other) and all(map(operator.le, sizes, other))
+
+    return [one for sizes, one in by_sizes.items() if not any(is_within(sizes, other) for other in by_sizes)]
+
+
 class Memory(Metric):
     "The peak, and what each call keeps."
 
@@ -273,9 +297,8 @@ class Memory(Metric):
 
     def measure(self, step: Step) -> MemoryRecord:
         if step.device.type == "meta":
-            largest = max(step.each(), key=lambda one: input_elements(one.sample))
-            return largest.work.itemised(predict_memory(largest))
-        batches = full_batches(step)
+            return max(map(predict_memory, _largest_in_some_way(step)), key=lambda record: record.peak_mib)
+        batches = () if step.reader else full_batches(step)  # a stream's last batch is its smallest
         worst, search = _worst_sample(replace(step, feeds=step.feeds + batches))
         notes = search.notes
         if batches or step.options.setup.workload.replicas > 1:

@@ -6,44 +6,88 @@
 __all__ = ['described', 'noise_notes', 'speed_from', 'Speed']
 
 # %% ../../nbs/profilers/02_speed.ipynb #ed97d32f
-from collections import defaultdict
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
 from math import ceil, isnan, nan
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import nn
 
 from ..base.notes import Note, code_of
 from ..base.stats import Timings, drift, mean_of, median_half_width
 from ..base.units import format_ms
-from ..data.metrics import ShapeTiming, SpeedRecord
-from ..model.shapes import input_elements
+from ..data.metrics import RankTiming, ShapeTiming, SpeedRecord
+from ..model.reach import named_modules
+from ..model.shapes import Outline, outline_of
 from ..ops.batch import UNKNOWN_BATCH, batch_sizes
 from ..ops.driving import driver_of
+from ..ops.utilisation import with_mfu
 from ..sensors.kineto import busy_ms
 from ..sensors.nvml import card_notes
+from ..step.lockstep import Communication
+from ..step.ranks import Ranks
+from ..step.sources import steps_of
 from ..step.step import Metric, Stages, Step
 from ..step.timeline import SampleFacts, Timeline
+from ..workloads.work import Listener
 
 # %% ../../nbs/profilers/02_speed.ipynb #6ff6f787
+def _shape_of_step(batches: Sequence[Outline]) -> str:
+    if len(batches) == 1:
+        return batches[0].shape
+    counts = Counter(batch.shape for batch in batches)
+    return " + ".join(f"{count} x ({shape})" for shape, count in sorted(counts.items()))
+
+
+def _mask_position(model: Any) -> int | None:
+    "Where among its arguments the model takes a mask of the real tokens, if it names one."
+    with suppress(TypeError, ValueError):  # it has no signature
+        names = inspect.signature(getattr(model, "forward", model)).parameters
+        return next((at for at, name in enumerate(names) if name in ("attention_mask", "mask")), None)
+    return None
+
+
+def _facts_of(step: Step, timeline: Timeline) -> Iterator[SampleFacts]:
+    "For each index in the timeline."
+    steps = timeline.outlines
+    if not steps:
+        own = [outline_of(feed.sample) for feed in step.feeds]
+        steps = tuple(tuple(own[index] for index in indices) for indices in steps_of(len(own), step.work.batches))
+    distinct = list(dict.fromkeys(batch for batches in steps for batch in batches))
+    sizes = dict(zip(distinct, batch_sizes(step, distinct), strict=True))
+    modules = named_modules(step.model).values() if step.work.trains else ()
+    trains_on_tokens = any(isinstance(module, nn.Embedding) for module in modules)
+    mask_position = _mask_position(step.model) if trains_on_tokens else None
+    for batches in steps:
+        tokens = sum(dict(batch.nonzeros).get(mask_position or 0, batch.tokens) for batch in batches)
+        yield SampleFacts(
+            shape=_shape_of_step(batches),
+            elements=sum(batch.elements for batch in batches),
+            batch_size=mean_of([sizes[batch] for batch in batches]),
+            tokens=tokens if trains_on_tokens else nan,
+            length=nan if isnan(batches[0].tokens) else batches[0].rows[-1],
+        )
+
+
 def described(step: Step, timeline: Timeline) -> Timeline:
     "`timeline`, with all that a record needs to know of the step. This may call the model."
     first = step.first
     device = step.work.device
     feed_notes = dict.fromkeys(note for feed in step.feeds for note in feed.notes())
     notes = (*first.notes, *feed_notes, *timeline.notes, *card_notes(device, in_worker=step.owns_process))
-    by_shape = {feed.shape: feed.sample for feed in reversed(step.feeds)}
-    elements = {shape: input_elements(sample) for shape, sample in by_shape.items()}
-    samples = []
-    for feed, batch_size in zip(step.feeds, batch_sizes(step), strict=True):
-        samples.append(SampleFacts(feed.shape, elements[feed.shape], batch_size))
     figures = {"prepare_ms": first.prepare_ms, "first_call_ms": first.length_ms, "matches_eager": first.matches_eager}
     return replace(
         timeline,
         figures=timeline.figures | figures,
         notes=notes,
-        samples=tuple(samples),
+        samples=tuple(_facts_of(step, timeline)),
+        batches_per_step=step.work.batches,
         tokens_per_example=step.work.tokens_per_example(),
         on_accelerator=device.is_accelerator,
     )
@@ -54,12 +98,12 @@ _DRIFTING = 0.10
 _CALLS_FOR_DRIFT = 9  # three in each third of the run
 
 
-def noise_notes(latencies: Timings) -> list[str]:
+def noise_notes(latencies: Timings, what: str = "the median") -> list[str]:
     "Notes on noise and drift."
     notes: list[str] = []
     spread = median_half_width(latencies) / np.median(latencies)
     if spread > _NOISY:
-        text = f"Timings are noisy: the median is good to ±{spread:.0%}. Time for longer, or on a quiet machine."
+        text = f"Timings are noisy: {what} is good to ±{spread:.0%}. Time for longer, or on a quiet machine."
         notes.append(Note(text, "noisy", "noisy"))
     change = drift(latencies) if len(latencies) >= _CALLS_FOR_DRIFT else 0
     if abs(change) > _DRIFTING:
@@ -68,6 +112,15 @@ def noise_notes(latencies: Timings) -> list[str]:
     return notes
 
 # %% ../../nbs/profilers/02_speed.ipynb #d847ec44
+def _with_token_times(timing: ShapeTiming, timeline: Timeline, calls: list[int]) -> ShapeTiming:
+    "`timing`, with the medians of those calls for the first token and for each later one, if they generated."
+    if len(timeline.by_call.get("ttft_ms", ())) != len(timeline.indices):
+        return timing
+    ttft_ms, tpot_ms = (float(np.median(np.take(timeline.by_call[name], calls))) for name in ("ttft_ms", "tpot_ms"))
+    length = timeline.samples[timeline.indices[calls[0]]].length
+    return replace(timing, prompt_tokens=length, ttft_ms=ttft_ms, tpot_ms=tpot_ms)
+
+
 def _by_shape(
     timeline: Timeline, latencies_ms: NDArray[np.float64]
 ) -> tuple[tuple[ShapeTiming, ...], NDArray[np.float64]]:
@@ -82,7 +135,8 @@ def _by_shape(
         own_ms = latencies_ms[calls]
         p50_ms = float(np.median(own_ms))
         max_ms = float(own_ms.max())
-        timings.append(ShapeTiming(shape=shape, elements=elements, calls=len(calls), p50_ms=p50_ms, max_ms=max_ms))
+        timing = ShapeTiming(shape=shape, elements=elements, calls=len(calls), p50_ms=p50_ms, max_ms=max_ms)
+        timings.append(_with_token_times(timing, timeline, calls))
         relative[calls] = own_ms / p50_ms
     return tuple(timings), relative
 
@@ -96,10 +150,10 @@ def _of_calls_alone(speed: SpeedRecord, timeline: Timeline, latencies_ms: NDArra
     notes = list(speed.notes)
     seen = len(set(timeline.indices))
     count = len(timeline.samples)
-    if seen < count:
+    if seen < count and timeline.batches_per_step == 1:
         text = f"The timing saw {seen:,} of {count:,} samples, chosen at random. For all, pass `steps={count}`."
         notes.append(Note(text, "unseen_samples"))
-    notes += noise_notes(relative)
+    notes += noise_notes(relative, "the median" if len(shapes) < 2 else "a shape's own median")
     if timeline.on_accelerator:
         return replace(speed, shapes=shapes, notes=(*notes, _NOT_PROFILED))
     return replace(speed, shapes=shapes, notes=tuple(notes), device_ms=speed.p50_ms)  # it works for the whole call
@@ -149,14 +203,21 @@ def speed_from(
     "The record of those calls."
     latencies_ms = np.round(1e3 * np.array(timeline.latencies_s), 7)  # finer than any clock
     speed = replace(_distribution(latencies_ms, keeps_all), calls=timeline.calls, notes=timeline.notes)
+    if timeline.unlisted_s:
+        speed = replace(speed, mean_ms=1e3 * float(np.mean([*timeline.latencies_s, *timeline.unlisted_s])))
     speed = replace(speed, **{name: value for name, value in timeline.figures.items() if name in _SPEED_FIELDS})
     batch_size = mean_of([timeline.samples[index].batch_size for index in timeline.indices])
     if timeline.includes_waits:
         samples_per_s = speed.requests_per_s * batch_size
     else:
-        samples_per_s = 1e3 * batch_size / speed.mean_ms if speed.mean_ms else nan
+        samples_per_s = 1e3 * timeline.batches_per_step * batch_size / speed.mean_ms if speed.mean_ms else nan
         speed = _of_calls_alone(speed, timeline, latencies_ms)
     tokens_per_s = samples_per_s * timeline.tokens_per_example
+    trained_tokens = mean_of([timeline.samples[index].tokens for index in timeline.indices])
+    if not isnan(trained_tokens):
+        tokens_per_s = 1e3 * trained_tokens / speed.mean_ms
+    if timeline.batches_per_step > 1:
+        speed = replace(speed, batches_per_step=timeline.batches_per_step)
     speed = replace(speed, batch_size=batch_size, samples_per_s=samples_per_s, tokens_per_s=tokens_per_s)
     return _with_reason(speed, timeline)
 
@@ -174,13 +235,33 @@ def _device_time(step: Step, p50_ms: float) -> tuple[float, list[str]]:
         device_ms = busy_ms(partial(step.timer().exactly, calls), step.work.device) / calls
     except RuntimeError as error:
         return nan, [Note(f"`device_ms` is unknown: {error}", "device_time_unknown")]
-    if device_ms > p50_ms / 2:
+    if device_ms > p50_ms / 2 or step.reader:  # there the device may be waiting for data
         return device_ms, []
     remedy = 'A larger batch or `backend="cuda_graph"`' if step.work.device.kind == "cuda" else "A larger batch"
     text = (
         f"Launch-bound: the device is busy for only {format_ms(device_ms)} of each call. {remedy} would use it better."
     )
     return device_ms, [Note(text, "launch_bound")]
+
+
+def _of_all_ranks(ranks: Ranks, speed: SpeedRecord) -> SpeedRecord:
+    "`speed`, with the throughput of all ranks together, and with the one that the others wait for."
+    own = {name: getattr(speed, name) for name in ("mean_ms", "communication_ms", "samples_per_s", "tokens_per_s")}
+    by_rank = [RankTiming(**figures) for figures in ranks.meet("speeds", own | {"rank": ranks.own})]
+    slowest = max(by_rank, key=lambda one: one.own_ms)
+    text = (
+        f"Throughput is that of all {len(by_rank)} ranks, and the other figures are rank {ranks.own}'s. The slowest is "
+        f"rank {slowest.rank}, whose own work takes {format_ms(slowest.own_ms)} a step, against "
+        f"{format_ms(min(one.own_ms for one in by_rank))} on the fastest."
+    )
+    return replace(
+        speed,
+        samples_per_s=sum(one.samples_per_s for one in by_rank),
+        tokens_per_s=sum(one.tokens_per_s for one in by_rank),
+        slowest_rank=slowest.rank,
+        by_rank=tuple(by_rank),
+        notes=(*speed.notes, Note(text, "ranks")),
+    )
 
 
 class Speed(Metric):
@@ -193,12 +274,22 @@ class Speed(Metric):
 
     def measure(self, step: Step) -> SpeedRecord:
         timeline = described(step, driver_of(step).run())
-        return speed_from(timeline, keeps_all=bool(step.options.effort.steps))
+        speed = speed_from(timeline, keeps_all=bool(step.options.effort.steps))
+        return _of_all_ranks(step.ranks, speed) if step.ranks.is_distributed else speed
+
+    def listeners(self, step: Step) -> tuple[Listener, ...]:
+        return (Communication(step.model, step.work.device),) if step.ranks.is_distributed else ()
 
     def revise(self, stages: Stages, record: SpeedRecord) -> SpeedRecord | None:
         kept = [note for note in record.notes if code_of(note) != _NOT_PROFILED.code]
-        if len(kept) == len(record.notes):
+        is_unprofiled = len(kept) < len(record.notes)
+        if not (is_unprofiled or stages.setup.workload.trains):
             return None
         with stages.at("warm") as step:
+            if step.work.trains:
+                record = with_mfu(step, record)
+            if not is_unprofiled:
+                return record
             device_ms, notes = _device_time(step, record.p50_ms)
+        kept = [note for note in record.notes if code_of(note) != _NOT_PROFILED.code]
         return replace(record, device_ms=device_ms, notes=(*kept, *notes))

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from ..base.notes import Note
+from ..base.notes import Note, code_of
 from ..devices.device import Device
 
 # %% ../../nbs/sensors/06_contention.ipynb #e6ce8477
@@ -44,6 +44,15 @@ def _others_cpu_s() -> float:
     return busy_s - time.process_time()
 
 
+def _waits_s() -> dict[str, float]:
+    "How long each of our threads has been ready to run and without a core. Only Linux says."
+    waits_s = {}
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):  # it has ended
+            waits_s[thread.name] = int((thread / "schedstat").read_text().split()[1]) / 1e9
+    return waits_s
+
+
 def throttled_s(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
     "How long a CPU quota has held back this process's control group."
     with suppress(OSError):
@@ -60,6 +69,7 @@ def throttled_s(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/p
 _SHORTEST_S = 0.2  # the system counts in ticks of 10 ms, so a shorter run says nothing
 _CORES_TAKEN = 0.25
 _SHARE_HELD_BACK = 0.05
+_SHARE_WAITED = 0.2  # of the time, by all our threads together; a parallel op waits for its last thread
 
 
 def _busy(cause: str) -> Note:
@@ -89,11 +99,22 @@ class Contention:
         self.replicas = replicas
         self.others_cpu_s = _others_cpu_s()
         self.held_back_s = throttled_s()
+        self.waits_s = _waits_s()
         self.began_s = time.perf_counter()
 
     def excuse(self, cpu_s: float) -> None:
         "That much of the others' time was used by a partner of ours, and took nothing from us."
         self.others_cpu_s += cpu_s
+
+    def has_delayed(self) -> bool:
+        "Whether other programs or a quota have really kept our threads from running since."
+        wall_s = time.perf_counter() - self.began_s
+        waits_s = _waits_s()
+        if not waits_s:
+            return any(code_of(note) == "busy" for note in self.notes())
+        waited_s = sum(wait_s - self.waits_s.get(thread, 0) for thread, wait_s in waits_s.items())
+        by_others_s = min(waited_s, _others_cpu_s() - self.others_cpu_s)  # our own threads may wait for each other
+        return max(by_others_s, throttled_s() - self.held_back_s) > _SHARE_WAITED * wall_s
 
     def notes(self) -> list[str]:
         "Notes on the time since."

@@ -30,6 +30,7 @@ class Timer:
     between_rounds: Callable[[], None] = lambda: None
     listeners: Sequence[Listener] = ()  # the last is nearest to the calls
     batch: int = 1  # calls in one reading
+    counts: Callable[[], bool] | None = None  # asked after each call whether that is a reading
 
     def round(self, most: float = math.inf, length_s: float = ROUND_S) -> list[float]:
         "The seconds per call of at least one reading and at most `most`."
@@ -37,21 +38,33 @@ class Timer:
         call = self.call
         clock = self.clock
         before_each = self.before_each
+        counts = self.counts
         readings_s = []
+        uncounted = 0
         for listener in self.listeners:
             listener.start()
         deadline_s = clock() + length_s
-        while True:
-            if before_each:
-                before_each()
-            start_s = clock()
-            call()
-            end_s = clock()
-            readings_s.append(end_s - start_s)
-            if end_s >= deadline_s or len(readings_s) >= most:
-                break
+        try:
+            while True:
+                if before_each:
+                    before_each()
+                start_s = clock()
+                call()
+                end_s = clock()
+                if counts and not counts():
+                    uncounted += 1
+                    for listener in self.listeners:
+                        listener.forget_call()
+                    continue
+                readings_s.append(end_s - start_s)
+                if end_s >= deadline_s or len(readings_s) >= most:
+                    break
+        except BaseException:
+            for listener in self.listeners:
+                listener.abandon()
+            raise
         for listener in reversed(self.listeners):
-            listener.stop(len(readings_s) * self.batch)
+            listener.stop(len(readings_s) * self.batch + uncounted)
         self.between_rounds()
         if self.batch == 1:
             return readings_s

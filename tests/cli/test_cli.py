@@ -1,13 +1,18 @@
 import json
+import runpy
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 import benchmark_lib as bl
 from benchmark_lib.cli.commands import main
+from benchmark_lib.data.recipe import Recipe
 from benchmark_lib.questions.selftest import selftest
+from benchmark_lib.shipping.original import original_of
 
 MODELS = """
 import ctypes, os, torch
@@ -192,7 +197,7 @@ def test_selftest(cli, monkeypatch):
     monkeypatch.delitem(selftest.CASES, "Latency")  # a timing; the simulated device runs it
     monkeypatch.delitem(selftest.CASES, "Energy")
     code, out, _ = cli("selftest -d cpu")
-    assert (code, out.count(" pass"), out.count(" skipped")) == (0, 5, 1) and torch.__version__ in out
+    assert (code, out.count(" pass"), out.count(" skipped")) == (0, 6, 1) and torch.__version__ in out
     monkeypatch.setattr(selftest, "CASES", {"Raises": lambda device: 1 / 0, "Peak": selftest.peak_memory})
     code, out, _ = cli("selftest -d cpu --json")
     assert (code, [check["status"] for check in json.loads(out)["checks"]]) == (1, ["fail", "pass"])
@@ -202,7 +207,82 @@ def test_selftest(cli, monkeypatch):
 
 def test_batch_size_is_the_size_of_an_input_that_the_command_makes(cli, monkeypatch):
     model = torch.nn.Linear(8, 4)
-    monkeypatch.setattr("benchmark_lib.cli.measuring.load_from_hub", lambda spec: (model, {"input": torch.ones(1, 8)}))
+    monkeypatch.setattr("benchmark_lib.cli.measuring.load_from_hub", lambda *_: (model, {"input": torch.ones(1, 8)}))
     line = "run hf:some/net --metrics compute --no-isolate --save five.json --batch-size"
     assert cli(f"{line} 5")[0] == 0 and bl.load("five.json").compute.macs == 5 * 32
     assert cli(f"{line} {10**15}")[0] == 2
+
+
+def test_compare_chooses_within_limits_that_have_units(cli, tmp_path):
+    (tmp_path / "more.py").write_text(
+        "import torch\ndef wide(): return torch.nn.Linear(8, 512)\ndef score(model): return [1.0] * 200"
+    )
+    line = "compare wide=more.py:wide small=nets.py:instance -i 2x8 -m size --no-isolate --by size_num_params"
+    code, out, _ = cli(f"{line} --score more.py:score --max-drop 0.1 --limit size_weight_bytes=1KiB --save d.json")
+    assert (code, bl.load("d.json").requirements.limits) == (1, {"size_weight_bytes": 1024}) and "Nothing" in out
+    assert cli("show d.json --latex --columns size_num_params")[1].count(r"\\") == 3
+    for flags, listed in (("--limit size_weight_bytes=1ms", "'KiB'"), ("--limit compute_macs=1G", "'size_num_params'")):
+        code, _, error = cli(f"{line} {flags}")
+        assert code == 2 and listed in error
+    for flags in ("size_num_params=1 --limit size_num_params=1M", "size_sparsity=50", "latency=5ms"):
+        assert cli(f"{line} --limit {flags}")[0] == 2
+    (tmp_path / "used.py").write_text("import torch\ndef score(model): return model(torch.ones(200, 8))[:, 0] < 99")
+    code, out, _ = cli(f"{line} --score used.py:score --max-drop 0.1 --limit size_weight_bytes=1KiB")
+    assert code == 0 and "Ship small." in out
+
+
+def test_tune_passes_its_flags_on_and_exports_into_a_folder_that_it_checked_first(cli, tmp_path, monkeypatch):
+    asked = []
+
+    def tune(model, sample, **options):
+        asked.append(options)
+        saved = bl.load(Path(__file__).parents[1] / "fixtures" / "tuned.v3.json")
+        return replace(saved, recipe=Recipe(), original=original_of(model, None))
+
+    monkeypatch.setattr("benchmark_lib.cli.measuring.tune", tune)
+    line = "tune nets.py:instance -i 2x8 --parts a,b.c --dynamic input=0 --rtol 0.1 --atol 0.2 --export out"
+    assert cli(line)[0] == 0
+    assert asked == [{"limits": {}, "parts": ["a", "b.c"], "dynamic": {"input": [0]}, "rtol": 0.1, "atol": 0.2}]
+    assert runpy.run_path("out/load.py")["load"]()(torch.ones(8)).shape == (4,)
+
+    (tmp_path / "out" / "model.onnx").write_text("mine")
+    assert [cli(line)[0], cli(line.replace("--export out", "--export nets.py/out"))[0], len(asked)] == [2, 2, 1]
+
+
+def test_quantize_and_dynamic_are_options_of_the_backend(cli, monkeypatch):
+    asked = []
+
+    def benchmark(model, sample, backend, **options):
+        asked.append(backend)
+        return bl.load(Path(__file__).parents[1] / "fixtures" / "tuned.v3.json").comparison.results["original"]
+
+    monkeypatch.setattr("benchmark_lib.cli.measuring.benchmark", benchmark)
+    run = "run nets.py:instance -i 2x8 "
+    assert cli(run + "--backend openvino --quantize static_int8 --dynamic input=0 --dynamic input=1")[0] == 0
+    for flags in ("--quantize int8", "--backend openvino --quantize int8", "--backend onnxruntime --dynamic input"):
+        assert cli(run + flags)[0] == 2
+    assert asked == [bl.OpenVino(quantize="static_int8", dynamic={"input": [0, 1]})]
+
+
+def test_a_training_loop_from_the_command_line(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "fine_tuning.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Linear(4, 2)\n"
+        "optimizer = torch.optim.SGD(model.parameters())\n"
+        "def loader():\n"
+        "    return torch.utils.data.DataLoader([(torch.ones(4), 1)] * 64, 4)\n"
+        "def step(x, y):\n"
+        "    torch.nn.functional.cross_entropy(model(x), y).backward()\n"
+        "    optimizer.step()\n"
+    )
+    common = ["--with-targets", "-m", "speed", "-d", "cpu", "--steps", "3", "--save", "out.json"]
+    train = ["fine_tuning.py:model", "--train", "--accumulate", "2", "--stream", "fine_tuning.py:loader"]
+    assert main(["run", *train, *common]) == 0
+    speed = bl.load("out.json").speed["cpu"]
+    assert speed.batches_per_step == 2 and speed.data_wait_ms > 0
+    assert main(["run", "fine_tuning.py:step", "--custom-step", "--samples", "fine_tuning.py:loader", *common]) == 0
+    assert bl.load("out.json").speed["cpu"].backward_ms > 0
+    assert main(["run", "fine_tuning.py:model", "--accumulate", "2", "-i", "1x4"]) == 2
+    assert "--train" in capsys.readouterr().err

@@ -110,6 +110,12 @@ class Faults:
         assert {"floor_ms", "efficiency"} <= set(found.lower_bounds)
         assert "at least" in repr(found)
 
+    def test_a_longer_kernel_is_explained_by_its_module(self, gpu):
+        models = {name: nn.Sequential(nn.ReLU(), Launches(gpu.kernel(ms))) for name, ms in (("old", 2), ("new", 30))}
+        options = {"metrics": "speed", "devices": gpu.name, "max_time": 0.5, "isolate": False}
+        first = bl.compare(models, X, explain=True, **options).changes("new").iloc[0]
+        assert first.module == "1" and first.time_ms > 3 * first.base_ms
+
     def test_tune_takes_a_score_whose_data_is_on_the_host(self, gpu):
         model = mlp()
         rows = torch.randn(50, 16)

@@ -153,7 +153,7 @@ def test_a_forked_worker_that_cannot_start_its_device_starts_afresh(monkeypatch,
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a working card")
 def test_a_card_that_is_listed_but_does_not_start_is_unavailable(monkeypatch):
-    monkeypatch.setattr(Device, "ensure_present", lambda self: None)
+    monkeypatch.setattr(Device, "is_present", True)
     with pytest.warns(bl.BenchmarkWarning, match="cuda"):
         result = bl.benchmark(torch.nn.Linear(8, 4), torch.ones(8), devices=["cpu", "cuda"], steps=2)
     assert (result.speed["cpu"].status, result.speed["cuda"].status) == ("ok", "unavailable")
@@ -175,7 +175,7 @@ def test_onnx_runtime_keeps_its_own_tf32_unless_torchs_is_all_off(kinds, expecte
     monkeypatch.setattr(onnx, "tf32_kinds", lambda device: kinds)
     backend, target = bl.OnnxRuntime(), Target(torch.device("cuda:1"))
     assert backend.loader(target).keywords["options"] == {"device_id": 1, **expected}
-    assert [note.code for note in backend.describe(tmp_path, target)[1]] == ["runtime_tf32"] * notes
+    assert [note.code for note in backend.describe(tmp_path, None, target)[1]] == ["runtime_tf32"] * notes
 
 
 def plain_backward_macs(module, x):

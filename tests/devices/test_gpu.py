@@ -191,6 +191,23 @@ def test_convolutions_are_held_against_the_tf32_ceiling(convolutions):
     assert arithmetic_ms < 1.5 * found.latency_ms  # at the float32 ceiling it is several times the latency
 
 
+def test_compiled_kernels_are_timed_on_the_card():
+    model = nn.Sequential(nn.Linear(4096, 4096), nn.GELU(), nn.LayerNorm(4096))
+    found = bl.diagnose(model, torch.randn(4096, 4096), device="cuda", backend="compile")
+    first = found.op_rows[0]
+    assert (first.module, first.macs) == ("0", 4096**3) and first.time_ms > 0.5 * found.latency_ms
+    assert any("gelu" in row.fused for row in found.op_rows)
+
+
+def test_an_op_that_onnxruntime_leaves_to_the_cpu_is_found():
+    if "CUDAExecutionProvider" not in pytest.importorskip("onnxruntime").get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+    layer = nn.Linear(8, 8).cuda()
+    found = bl.diagnose(lambda x: layer(x).det(), torch.randn(8, 8), device="cuda", backend="onnxruntime")
+    assert "cpu_fallback" in [text.code for text in found.findings] and "Det" in set(found.ops["op"])
+    assert "no_floor" in [note.code for note in found.notes]
+
+
 class TrueFloat32(Backend):
     name = "true_float32"
 

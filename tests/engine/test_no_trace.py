@@ -1,7 +1,6 @@
 import inspect
 import os
 import random
-import signal
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 
@@ -16,7 +15,6 @@ from torch.ao import quantization
 
 import benchmark_lib as bl
 from benchmark_lib.devices.settings import read_settings
-from benchmark_lib.engine import preserve
 from benchmark_lib.model import storages
 from benchmark_lib.model.inputs import tensors_in
 
@@ -187,16 +185,19 @@ def test_a_hugging_face_cache_is_the_same_for_every_call():
     assert (result.compute.macs, sample[name].get_seq_length()) == (4 * 12 * 64 + 2 * 16 * 8, 0)
 
 
-def test_ctrl_c_waits_until_the_weights_are_back(monkeypatch):
-    model, restore = nn.Linear(8, 8), preserve._restore_tensor
-    before = [parameter.detach().clone() for parameter in model.parameters()]
-    monkeypatch.setattr(
-        preserve, "_restore_tensor", lambda *given: (signal.raise_signal(signal.SIGINT), restore(*given))
-    )
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
+def test_ctrl_c_waits_until_the_weights_are_back(run_script):
+    """In a process of its own, so that the signal meets nothing that other tests have left in this one."""
+    run_script("""
+        import signal
+        import pytest, torch
+        import benchmark_lib as bl
+        from benchmark_lib.engine import preserve
+
+        model, restore = torch.nn.Linear(8, 8), preserve._restore_tensor
+        before = [parameter.detach().clone() for parameter in model.parameters()]
+        preserve._restore_tensor = lambda *given: (signal.raise_signal(signal.SIGINT), restore(*given))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
             bl.measure_speed(model, torch.ones(8), workload=bl.Training(), isolate=False, steps=2)
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    assert all(map(torch.equal, model.parameters(), before))
+        assert all(map(torch.equal, model.parameters(), before))
+    """)

@@ -76,6 +76,5 @@ def test_a_sharded_model_has_a_size_and_is_not_called():
         result = bl.benchmark(model, torch.ones(8), **BRIEF)
     finally:
         distributed.destroy_process_group()
-    assert (result.size.num_params, result.size.weight_bytes) == (72, 72 * 4 / 4)
-    assert "weight_bytes" in result.size.lower_bounds and "num_params" not in result.size.lower_bounds
+    assert (result.size.num_params, result.size.weight_bytes) == (72, 72 * 4) and not result.size.lower_bounds
     assert code_of(result.speed["cpu"].reason) == code_of(result.compute.reason) == "sharded"

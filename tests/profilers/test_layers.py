@@ -4,6 +4,8 @@ import pytest
 import torch
 from helpers import build_case, mlp, segfault, spin
 from torch import nn
+from torch.nn.utils import prune
+from torch.utils.hooks import RemovableHandle
 
 import benchmark_lib as bl
 from benchmark_lib.base.notes import code_of
@@ -21,14 +23,36 @@ def test_own_figures_add_up_to_the_models(case):
         assert frame["macs"].sum() == frame["total_macs"][0] == true_macs
 
 
-def test_a_note_says_when_hooks_changed_the_path():
+def test_a_note_says_when_profiling_changed_the_path():
     def changed(name):
         model, inputs, *_ = build_case(name)
         return {"hooks_changed_path", "ran_eagerly"} & set(map(code_of, bl.profile_layers(model, inputs, **FEW).notes))
 
-    assert changed("encoder_fastpath") == {"hooks_changed_path"}
+    assert not changed("encoder_fastpath")
     assert changed("compiled") == {"ran_eagerly"}
     assert not changed("mlp")
+
+
+def test_a_fused_layer_stays_fused_and_the_times_add_up_to_the_latency():
+    model = nn.Sequential(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True))
+    profile = bl.profile_layers(model, torch.ones(2, 9, 32), isolate=False, **FEW)
+    frame = profile.to_dataframe().set_index("name")
+    assert frame["time_ms"].sum() == pytest.approx(profile.latency_ms)
+    assert frame.loc["0.linear1", "time_ms"] == 0 and frame.loc["0.linear1", "macs"] == 18 * 32 * 64
+    assert "fused_layer" in map(code_of, profile.notes)
+
+
+def test_each_module_has_its_bytes_sparsity_and_trainable_parameters():
+    model = nn.Sequential(nn.Sequential(nn.Linear(8, 8, bias=False), nn.ReLU()), nn.Linear(8, 8, bias=False))
+    prune.l1_unstructured(model[0][0], "weight", 0.75)
+    model[1].requires_grad_(False)
+    profile = bl.profile_layers(model, torch.ones(1, 8), isolate=False, **FEW)
+    columns = ["weight_bytes", "sparsity", "trainable_params"]
+    assert profile.to_dataframe().set_index("name").loc[["0.0", "1"], columns].values.tolist() == [
+        [512, 0.75, 64],
+        [256, 0, 0],
+    ]
+    assert profile.at_depth(0).to_dataframe()[columns].values.tolist() == [[768, 0.375, 64]]
 
 
 class Slow(nn.Module):
@@ -47,7 +71,7 @@ def test_rows(profile):
     assert (first.macs, first.params, first.output_shape, first.activation_bytes) == (512, 272, "float32[2, 16]", 128)
     assert first.macs_per_byte == 512 / (128 + 128 + 4 * 272)
     assert profile.top(1, by="macs")["name"].tolist() == ["0.0"]
-    assert profile.to_dataframe().set_index("name").loc["1.0", "time_ms"] >= 20
+    assert profile.to_dataframe().set_index("name").loc["1.0", "time_ms"] >= 0.9 * profile.latency_ms >= 18
 
 
 def test_a_depth_limit_keeps_the_sums(profile):
@@ -83,3 +107,14 @@ def test_it_runs_in_the_worker():
     with pytest.raises(bl.BenchmarkError, match="SIGSEGV") as raised:
         bl.profile_layers(segfault, ())
     assert raised.value.status == "crashed"
+
+
+@pytest.mark.parametrize("isolate", [True, False])
+def test_a_hook_from_another_process_is_not_replaced_by_ours(isolate, monkeypatch):
+    model = nn.Sequential(nn.Linear(8, 8))
+    monkeypatch.setattr(RemovableHandle, "next_id", 0)
+    for _ in range(20):
+        model[0].register_forward_hook(lambda module, inputs, output: output @ module.weight)
+    RemovableHandle.next_id = 0  # as after `torch.load`
+    profile = bl.profile_layers(model, torch.ones(1, 8), steps=3, isolate=isolate)
+    assert profile.to_dataframe()["macs"].sum() == 21 * 64 and len(model[0]._forward_hooks) == 20

@@ -86,15 +86,16 @@ def test_notes_on_values_that_are_not_finite():
 
 
 def faults_per_call(calls=[]):  # noqa: B006 (it counts its calls)
-    """The first call sets malloc's history so that it gives every block back. The last says what happened then."""
+    """The first call sets malloc's history so that it gives every block back. The last says what most calls met."""
     import ctypes
     import resource
 
     if not calls:
         ctypes.CDLL(None).mallopt(-3, 4096)  # M_MMAP_THRESHOLD
-    calls.append(before := resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     [torch.ones(8 * MIB, dtype=torch.int8) for _ in range(16)]
-    faulted = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before > 20
+    calls.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    faulted = sorted(calls)[len(calls) // 2] > 20  # the median, since a heap that fragments grows now and then
     if len(calls) in (1, 20):
         print("steady" if not faulted else "faults" if len(calls) == 1 else "again")
 

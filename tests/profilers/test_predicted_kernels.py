@@ -88,7 +88,9 @@ def assert_predicted(build, call, shape, workload):
         (usage,) = usages_of(real, calls=1)
     step = Step.of(model.to("meta"), torch.empty(shape, device="meta"), Device("meta", "meta"), workload=workload)
     with step.work.active():
-        assert predict_memory(step).activations_mib == pytest.approx(usage.peak_bytes / 2**20, rel=0.1)
+        predicted = predict_memory(step)
+    call_mib = predicted.activations_mib + (predicted.gradients_mib if workload.trains else 0)
+    assert call_mib == pytest.approx(usage.peak_bytes / 2**20, rel=0.1)
 
 
 @WORKLOADS

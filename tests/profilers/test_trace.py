@@ -35,11 +35,13 @@ def test_observers_share_a_call_and_do_not_hear_each_other():
 @pytest.mark.parametrize("hooks", [False, True])
 def test_a_call_that_raises_leaves_the_model_as_it_was(hooks):
     model = mlp()
+    if hooks:
+        model[0].register_forward_hook(lambda *_: None)
     before = [set(vars(module)) for module in model.modules()]
     with pytest.raises(RuntimeError):
-        trace(lambda: model(torch.ones(3)), [Sites()], modules=ModuleStack(model, hooks=hooks))
+        trace(lambda: model(torch.ones(3)), [Sites()], modules=ModuleStack(model))
     assert [set(vars(module)) for module in model.modules()] == before
-    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    assert sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in model.modules()) == hooks
 
 
 def test_a_checkpoint_runs_its_module_again_in_the_backward_phase():

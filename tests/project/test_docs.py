@@ -19,9 +19,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
-def test_python_examples(page, run_script):
-    assert "BenchmarkWarning" not in run_script("\n".join(blocks(page, "python"))).stderr
+def test_python_examples(run_script):
+    """Each page has names of its own. They share a process, since importing torch takes longer than most of them."""
+    pages = {page.name: "\n".join(blocks(page, "python")) for page in PAGES}
+    script = f"for name, code in {pages!r}.items(): exec(compile(code, name, 'exec'), {{'__name__': '__main__'}})"
+    assert "BenchmarkWarning" not in run_script(script).stderr
 
 
 def test_command_line_examples(tmp_path, monkeypatch):

@@ -88,3 +88,9 @@ def test_the_full_batches_that_are_kept_fit_a_limit_and_include_the_longest():
     full = [length for rows, length in shapes if rows == 64]
     assert 149 in full and min(full) < 110 and 4 * 64 * sum(full) < 1.2 * 2**18
     assert len(shapes) == 50 + len(full)
+
+
+def test_a_load_of_a_few_requests_confirms_nothing():
+    brief, long = (searched(lambda rate: 0.0, limit_s) for limit_s in (0.08, 20))
+    assert any(point.source == "measured" for point in brief.points)
+    assert (brief.confirmed, long.confirmed) == (False, True)

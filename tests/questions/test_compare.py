@@ -77,7 +77,9 @@ def test_candidates_take_turns_in_one_worker_in_random_order(tmp_path):
 
         return call
 
-    comparison, _ = compare({name: logs(name) for name in "abc"}, (), metrics="speed", steps=40, warmup=0)
+    # With one thread no turn has to wait for torch's others, which would add untimed calls to wake the core.
+    effort = {"metrics": "speed", "steps": 40, "warmup": 0}
+    comparison, _ = compare({name: logs(name) for name in "abc"}, (), threads=1, **effort)
     (shared,) = (text for path in tmp_path.iterdir() if len(set(text := path.read_text())) == 3)
     turns = [name for name, _ in itertools.groupby(shared[3:])]
     assert len(turns) > 80 and len(set(zip(turns, turns[1:], turns[2:], strict=False))) > 6

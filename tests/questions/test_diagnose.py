@@ -13,8 +13,10 @@ from benchmark_lib.cli.commands import main
 from benchmark_lib.model.private.products import float8_product, integer_product
 from benchmark_lib.model.reach import compiled_parts
 from benchmark_lib.ops.traffic import OpCost, take_census
-from benchmark_lib.questions.diagnose.findings import Evidence, Timed, findings_from
+from benchmark_lib.questions.diagnose.evidence import Evidence, Timed
+from benchmark_lib.questions.diagnose.findings import findings_from
 from benchmark_lib.questions.diagnose.rows import OUTSIDE
+from benchmark_lib.runtimes.nodes import Node
 from benchmark_lib.step.step import Step
 from benchmark_lib.step.trace import Site
 
@@ -43,10 +45,17 @@ CASES = {
 }
 
 
+@pytest.fixture
+def quiet(monkeypatch):
+    """Other tests run beside these, and a diagnosis that they delay has no floor."""
+    monkeypatch.setattr("benchmark_lib.sensors.contention.Contention.has_delayed", lambda self: False)
+    monkeypatch.setattr("benchmark_lib.questions.diagnose.diagnosing._SLOWEST_MACHINE", 0)
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_the_parts_add_up_to_what_benchmark_gives(name):
+def test_the_parts_add_up_to_what_benchmark_gives(name, quiet):
     model, sample, options = CASES[name]()
-    found = bl.diagnose(model, sample, **options, **BRIEF)
+    found = bl.diagnose(model, sample, isolate=False, **options, **BRIEF)
     whole = bl.benchmark(model, sample, metrics=("compute", "memory"), devices="cpu", threads=1, **options)
     memory, kinds = whole.memory["cpu"], found.at_peak.groupby("kind")["mib"].sum()
     assert found.ops["macs"].sum() == whole.compute.macs and (found.ops["op"] == OUTSIDE).sum() == 1
@@ -67,9 +76,7 @@ def test_gradients_belong_to_their_modules():
     assert held["gradients"].to_dict() == held["weights"].to_dict() == {"0": 1, "1": 0.5}
 
 
-def test_a_wait_is_outside_any_op_and_the_ceilings_are_measured_once(monkeypatch):
-    monkeypatch.setattr("psutil.cpu_times", lambda percpu: [])  # the ceilings of a busy machine are not kept
-    monkeypatch.setattr("benchmark_lib.sensors.contention.throttled_s", lambda: 0.0)
+def test_a_wait_is_outside_any_op_and_the_ceilings_are_measured_once(quiet):
     first, second = (bl.diagnose(lambda: time.sleep(0.02), (), isolate=False, **BRIEF) for _ in range(2))
     assert first.ceilings == second.ceilings and first.ceilings.gflops > 0 and first.ceilings.gb_per_s > 0
     assert (
@@ -78,7 +85,7 @@ def test_a_wait_is_outside_any_op_and_the_ceilings_are_measured_once(monkeypatch
     assert first.plot()._repr_png_() and first.plot("memory")._repr_png_()
 
 
-def test_an_op_without_a_formula_makes_the_floor_a_bound():
+def test_an_op_without_a_formula_makes_the_floor_a_bound(quiet):
     @torch.library.custom_op("diagnose_test::slow", mutates_args=())
     def slow(x: torch.Tensor) -> torch.Tensor:
         time.sleep(0.05)
@@ -91,7 +98,7 @@ def test_an_op_without_a_formula_makes_the_floor_a_bound():
 
 
 @pytest.mark.parametrize(("name", "product"), [("plain int8", integer_product), ("float8", float8_product)])
-def test_products_in_eight_bits_have_ceilings_of_their_own(name, product):
+def test_products_in_eight_bits_have_ceilings_of_their_own(name, product, quiet):
     found = bl.diagnose(lambda x: product(x, x)(), torch.ones(32, 32), isolate=False, **BRIEF)
     rates = {dtype: gflops for dtype, _, gflops in found.ceilings.matmuls}
     assert found.ops["macs"].sum() == 32**3 and found.ceilings.gflops == rates[name]
@@ -120,10 +127,10 @@ def test_each_cause_has_its_finding(op, evidence, code, names):
 
 
 @pytest.mark.parametrize("bound", ["overhead", "memory"])
-@pytest.mark.parametrize(("compiled", "is_advised"), [((), True), (("bl",), True), (("block",), False), (("",), False)])
-def test_compiling_is_advised_only_for_what_is_not_compiled(bound, compiled, is_advised):
-    (finding,) = findings_from(Evidence([timed("add", 100, 50, bound)], 100, compiled=compiled))
-    assert ('backend="compile"' in finding) == is_advised
+@pytest.mark.parametrize("node", [None, Node(op="add")])
+def test_compiling_is_advised_only_for_what_no_backend_runs(bound, node):
+    (finding,) = findings_from(Evidence([timed("add", 100, 50, bound, node=node)], 100))
+    assert ('backend="compile"' in finding) == (node is None)
 
 
 def test_compiled_parts_are_found_wherever_they_are():
@@ -161,8 +168,8 @@ def test_a_diagnosis_is_saved_shown_and_given_by_the_command(tmp_path, capfd):
 
 
 def test_what_cannot_be_diagnosed_says_why():
-    with pytest.raises(ValueError, match="backend"):
-        bl.diagnose(mlp(), torch.ones(1, 16), backend="compile")
+    with pytest.raises(ValueError, match="'onnxruntime'"):
+        bl.diagnose(mlp(), torch.ones(1, 16), backend="onnx")
     with pytest.raises(bl.BenchmarkError, match="SIGSEGV"):
         bl.diagnose(segfault, ())
 

@@ -200,16 +200,19 @@ def test_a_busy_machine_excuses_no_slowdown(baseline):
 def test_a_comparison_is_judged_by_its_verdict_its_outputs_and_its_exact_figures(baseline):
     base = replace(baseline, speed={"cpu": baseline.speed["cpu"]}, memory={}, energy={})
 
-    def check(ends=(0.99, 1.01), verdict="same", agrees=True, **changes):
+    def check(ends=(0.99, 1.01), verdict="same", agrees=True, tolerance=0.02, **changes):
         speedup = Speedup(value=sum(ends) / 2, low=ends[0], high=ends[1], verdict=verdict)
         results = {"base": base, "head": replace(with_speed(base, p50_ms=99.0), **changes)}
         agreement = {"head": Agreement(agrees=agrees, max_abs_error=0.5)}
-        bl.check(bl.Comparison(results=results, speedups={"head": {"cpu": speedup}}, agreement=agreement))
+        speedups = {"head": {"cpu": speedup}}
+        bl.check(bl.Comparison(results=results, speedups=speedups, agreement=agreement, tolerance=tolerance))
 
     check()
     check((1.2, 1.4), "faster", size=replace(base.size, num_params=1))
     with pytest.warns(bl.BenchmarkWarning, match="head"):
         check((0.95, 1.0), "inconclusive")
+    with pytest.warns(bl.BenchmarkWarning, match="head"):
+        check((0.87, 1.3), "inconclusive", tolerance=0.2)
     for ends in [(0.02, 1.0), (0.9, 1.0), (float("nan"),) * 2]:
         with pytest.raises(bl.InconclusiveError):
             check(ends, "inconclusive")

@@ -127,7 +127,7 @@ def test_a_failure_names_the_sample_and_a_label_gets_a_hint():
     assert all("sample 7" in r.reason and "float32[1, 5]" in r.reason for r in (result.compute, result.speed["cpu"]))
     labelled = TensorDataset(torch.ones(4, 4), torch.arange(4))
     for data in (labelled, DataLoader(labelled, batch_size=2)):
-        assert "Samples(x for x, _ in loader)" in quick_benchmark(nn.Linear(4, 1), bl.Samples(data))[1][0]
+        assert "with_targets=True" in quick_benchmark(nn.Linear(4, 1), bl.Samples(data))[1][0]
 
 
 def test_training_generation_layers_and_sweeps_take_samples():

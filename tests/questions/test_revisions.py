@@ -49,8 +49,11 @@ def repository(tmp_path, monkeypatch):
     return new_repository(tmp_path / "my project", monkeypatch)
 
 
+BRIEF = {"devices": "cpu", "max_time": 0.5, "explain": False}
+
+
 def diff(spec="bench.py:build", *revisions, **options):
-    return with_warnings(bl.compare_revisions, spec, *revisions, **{"devices": "cpu", "max_time": 0.5, **options})
+    return with_warnings(bl.compare_revisions, spec, *revisions, **BRIEF | options)
 
 
 def test_an_uncommitted_slowdown_fails_the_check_and_leaves_no_trace(repository, tmp_path):
@@ -58,13 +61,15 @@ def test_an_uncommitted_slowdown_fails_the_check_and_leaves_no_trace(repository,
     commit({"bench.py": BENCH, "net.py": net(extra=logs)})
     write({"net.py": net(sleep_s=0.02, extra=logs)})
     before = snapshot(repository)
-    found, warned = diff()
+    found, warned = diff(explain=True)
     assert snapshot(repository) == before and not warned and "net" not in sys.modules
     assert list(found.results) == ["base", "head"] and found.speedup("head").verdict == "slower"
     assert found.results["head"].speed["cpu"].p50_ms >= 20 and found.agreement["head"].max_abs_error == 0
     assert len(list(tmp_path.glob("*.pid"))) >= 2 + 2 * 4
     found.save(saved := tmp_path / "diff.json")
-    with pytest.raises(AssertionError, match=r"1 breach.*\n- It is slower on cpu"):
+    with pytest.raises(
+        AssertionError, match=r"1 breach.*\n- It is slower on cpu.*the model's own code \(Python or a wait"
+    ):
         bl.check(bl.load(saved))
     assert main(["check", str(saved)]) == 1
 
@@ -181,7 +186,9 @@ def test_the_command_exits_1_on_a_regression(capfd):
     commit({"bench.py": BENCH, "net.py": net(sleep_s=0.02)})
     command = "diff bench.py:build --base main -d cpu --max-time 0.5 --metrics speed".split()
     write({"net.py": net()})
-    assert main([*command, "--json"]) == 0 and json.loads(capfd.readouterr().out)["kind"] == "comparison"
+    assert (
+        main([*command, "--json", "--no-explain"]) == 0 and json.loads(capfd.readouterr().out)["kind"] == "comparison"
+    )
     write({"net.py": net(sleep_s=0.08)})
     assert main([*command, "--markdown"]) == 1
     printed = capfd.readouterr().out

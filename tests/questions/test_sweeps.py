@@ -529,3 +529,22 @@ def test_recording_what_a_point_reads_breaks_no_compiled_graph(tmp_path):
 
     found = bl.sweep(build, {"n": [3]}, store=tmp_path / "s.jsonl", metrics="speed", **FEW)
     assert found.results[0].speed["cpu"].status == "ok"
+
+
+def test_the_audit_hook_is_silent_while_python_exits():
+    code = """
+import sys
+from benchmark_lib.questions.sweep import accesses
+
+class Late:
+    def __del__(self, audit=sys.audit):
+        audit("late")
+
+accesses._install_audit_hook()
+accesses._late = Late()
+sys.kept = accesses
+"""
+    assert (
+        "audit hook"
+        not in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
+    )

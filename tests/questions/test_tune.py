@@ -12,6 +12,7 @@ import benchmark_lib as bl
 from benchmark_lib.base.notes import code_of
 from benchmark_lib.cli.commands import main
 from benchmark_lib.questions.tune.techniques import ChannelsLast, Compiled, Export, Half, TorchInt8
+from benchmark_lib.runtimes import exported
 
 P50 = "speed_cpu_p50_ms"
 
@@ -61,7 +62,8 @@ def test_a_clear_loser_is_not_scored(monkeypatch):
     model, x = one_layer(lambda model: time.sleep(0.05)), torch.ones(1, 4)
     decision = bl.tune(model, x, score=lambda model: model(x).sum(), threads=1, isolate=False)
     score = decision.comparison.scores["bf16"]
-    assert (decision.name, score.status, code_of(score.reason)) == ("original", "skipped", "dropped")
+    assert (decision.name, score.status, code_of(score.reason)) == ("original", "skipped", "not_needed")
+    assert code_of(decision.comparison.agreement["bf16"].reason) == "dropped"
 
 
 def test_a_limit_on_the_process_is_judged_in_a_worker_of_the_candidates_own(monkeypatch):
@@ -88,6 +90,37 @@ def test_an_int8_export_is_held_to_a_limit_on_size(monkeypatch):
     decision = bl.tune(mlp(64), torch.ones(2, 64), limits={"size_weight_bytes": 6000}, threads=1, isolate=False)
     assert decision.name == "ONNX Runtime int8"
     assert decision.comparison.results[decision.name].size.bytes_by_dtype["int8"] >= 64 * 68
+
+
+def test_a_search_exports_once_for_all_its_onnx_variants(monkeypatch):
+    pytest.importorskip("onnxruntime")
+    exports = []
+    export = exported.export
+    monkeypatch.setattr(exported, "export", lambda *args: exports.append(args) or export(*args))
+    options = [{"quantize": "static_int8"}, {"quantize": "int8"}, {}]
+    try_only(monkeypatch, *(Export(bl.OnnxRuntime, **own) for own in options), race_s=0.05)
+    samples = bl.Samples(list(torch.randn(4, 2, 64)))
+    decision = bl.tune(mlp(64), samples, by="size_weight_bytes", threads=1, isolate=False)
+    assert len(exports) == 1 and len(decision.comparison.results) >= 4
+    assert all(result.speed["cpu"].status == "ok" for result in decision.comparison.results.values())
+
+
+def test_a_search_gives_up_the_score_of_a_hopeless_variant(monkeypatch):
+    class Flipping(nn.Linear):
+        def forward(self, x):
+            is_converted = self.weight.dtype == torch.bfloat16
+            time.sleep(0.001 if is_converted else 0.003)
+            return -x if is_converted else x
+
+    try_only(monkeypatch, Half("bf16"), race_s=0.05)
+    monkeypatch.setattr("benchmark_lib.questions.tune.trials._is_worth_previewing", lambda *_: True)
+    x = torch.ones(1, 1)
+    decision = bl.tune(
+        Flipping(1, 1), x, score=lambda m: [m(x + n) > 0 for n in range(160)], max_drop=0.05, threads=1, isolate=False
+    )
+    score = decision.comparison.scores["bf16"]
+    assert (decision.name, score.status, code_of(decision.reasons["bf16"])) == ("original", "skipped", "hopeless")
+    assert decision.to_markdown() and type(decision.comparison.scores["original"]) is type(score)
 
 
 def test_a_search_ends_in_time_and_says_what_it_did_not_reach(monkeypatch):

@@ -63,7 +63,7 @@ def test_turns_grow_where_each_must_wait(steps):
 def test_no_turn_starts_while_another_onnx_session_spins():
     onnx = pytest.importorskip("onnx")
     pytest.importorskip("onnxruntime")
-    from benchmark_lib.runtimes.onnx import import_onnxruntime
+    from benchmark_lib.runtimes.onnx_session import import_onnxruntime
 
     x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [256, 256]) for name in "xy")
     graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", ["x", "x"], ["y"])], "net", [x], [y])

@@ -14,7 +14,7 @@ import benchmark_lib as bl
 from benchmark_lib.data.recipe import InputSpec, Recipe
 from benchmark_lib.model.model_file import open_model_file
 from benchmark_lib.runtimes.listing import Listing
-from benchmark_lib.runtimes.onnx import OnnxLoader
+from benchmark_lib.runtimes.onnx_session import OnnxLoader
 from benchmark_lib.runtimes.openvino import OpenVinoLoader
 from benchmark_lib.runtimes.recipes import apply_recipe
 

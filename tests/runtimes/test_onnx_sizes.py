@@ -10,7 +10,7 @@ from onnx_files import onnx, product, save
 import benchmark_lib as bl
 from benchmark_lib.model.model_file import open_model_file
 from benchmark_lib.model.onnx_size import precision_of_onnx, size_of_onnx
-from benchmark_lib.runtimes.onnx import OnnxLoader, import_onnxruntime
+from benchmark_lib.runtimes.onnx_session import OnnxLoader, import_onnxruntime
 
 import_onnxruntime()  # with its telemetry off, before a quantizer imports it
 node, tensor = onnx.helper.make_node, onnx.numpy_helper.from_array
@@ -143,7 +143,7 @@ def test_products_inside_a_branch_are_quantized(tmp_path):
     assert artifact.size.num_params == 2 * WIDTH**2 and "nothing_quantized" not in {
         note.code for note in artifact.notes
     }
-    assert artifact.size.weight_bytes < 2.1 * WIDTH**2
+    assert artifact.size.weight_bytes == 2 * WIDTH * (WIDTH + 4 + 1) + 1  # with the steps, the zeros and the flag
 
 
 def test_attributes_and_sparse_tensors_are_weights_and_statistics_are_not(tmp_path):

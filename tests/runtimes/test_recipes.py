@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import subprocess
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,11 +17,16 @@ from tunable import Net, fragile, net_sample
 
 import benchmark_lib as bl
 from benchmark_lib.data.recipe import Recipe
+from benchmark_lib.devices.device import CPU
 from benchmark_lib.devices.settings import read_settings
-from benchmark_lib.options import Setup
+from benchmark_lib.engine.session import Session
+from benchmark_lib.engine.subject import Subject
+from benchmark_lib.options import Options, Setup
+from benchmark_lib.questions.tune.sensitivity import StudyInt8
 from benchmark_lib.questions.tune.techniques import TECHNIQUES
 from benchmark_lib.questions.tune.variant import Case, Variant
 from benchmark_lib.runtimes.recipes import apply_recipe, recipe_code
+from benchmark_lib.runtimes.workshop import Workshop
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 BY_NAME = {technique.name: technique for technique in TECHNIQUES}
@@ -31,12 +37,18 @@ def recipe_for(name, case, float_layers=()):
     obstacle = BY_NAME[name].obstacle(case)
     if "Install" in obstacle or "does not have it" in obstacle:
         pytest.skip(obstacle)
-    return Variant((BY_NAME[name],), float_layers).recipe(case)
+    recipe = Variant((BY_NAME[name],), float_layers).recipe(case)
+    if not BY_NAME[name].calibrates:
+        return recipe
+    subject = Subject.of(copy.deepcopy(case.model), bl.Samples(case.samples), Options())
+    with tempfile.TemporaryDirectory() as folder:
+        study = StudyInt8(recipe, Workshop(folder)).run([Session(subject, CPU)])
+    return replace(recipe, calibration=study.calibration)
 
 
 def net_case(**setup):
     torch.manual_seed(0)
-    return Case(Net(), [net_sample(1, 3), net_sample(1, 5)], setup=Setup(**setup))
+    return Case(Net(), [net_sample(1, length) for length in (3, 5) * 16], setup=Setup(**setup))
 
 
 def assert_computes(tuned, model, sample, tolerance):
@@ -50,6 +62,8 @@ def assert_computes(tuned, model, sample, tolerance):
 def test_each_technique_applies_and_leaves_no_trace(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     case = net_case()
+    if "TensorRT" in name or "no bf16" in BY_NAME[name].obstacle(case):
+        pytest.skip("it needs other hardware")
     recipe = recipe_for(name, case)
     state = copy.deepcopy(case.model.state_dict())
     telemetry = {key for key in os.environ if "TELEMETRY" in key}
@@ -94,8 +108,10 @@ def test_the_code_runs_in_a_program_that_lacks_this_library(run_script):
     """)
 
 
-@pytest.mark.parametrize("name", [name for name, technique in BY_NAME.items() if technique.rounds_to == "int8"])
-def test_each_int8_technique_can_leave_a_layer_in_float(name, monkeypatch):
+@pytest.mark.parametrize(
+    "name", [name for name, one in BY_NAME.items() if one.rounds_to == "int8" and not one.calibrates]
+)
+def test_each_dynamic_int8_technique_can_leave_a_layer_in_float(name, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda model: model)
     model, x = fragile(32, features=32)  # some releases of torchao pass over narrower layers
     case = Case(model, [bl.Inputs(x)])

@@ -14,7 +14,8 @@ import benchmark_lib as bl
 from benchmark_lib.extend import Backend
 from benchmark_lib.model.model_file import open_model_file
 from benchmark_lib.runtimes.catalog import BACKENDS
-from benchmark_lib.runtimes.onnx import OnnxLoader, bind_on_device, import_onnxruntime
+from benchmark_lib.runtimes.onnx import bind_on_device
+from benchmark_lib.runtimes.onnx_session import OnnxLoader, import_onnxruntime
 
 pytest.importorskip("onnxruntime")
 CPU = torch.device("cpu")
@@ -94,7 +95,7 @@ def test_the_size_beside_an_int8_latency_is_the_int8_files(tmp_path):
     source = product(tmp_path / "float.onnx")
     int8 = bl.OnnxRuntime(quantize="int8", keep=tmp_path / "int8.onnx")
     result, _ = quick_benchmark(source, X, backend=int8, metrics=("size", "speed", "memory"), isolate=False)
-    assert (result.size.num_params, result.size.weight_bytes) == (4096, 4096 + 4 + 1)
+    assert (result.size.num_params, result.size.weight_bytes) == (4096, 4096 + 64 * (4 + 1))  # a step and a zero each
     assert result.memory["cpu"].weights_mib * 2**20 == result.size.weight_bytes
     assert result.size.disk_bytes == os.path.getsize(int8.keep)
     with pytest.raises(bl.BenchmarkError, match="needs a sample"):

@@ -151,7 +151,8 @@ def test_the_selftest_passes(card, capfd):
     code = main(["selftest", "--json"])
     report = json.loads(capfd.readouterr().out)
     not_passed = {check["name"]: check["status"] for check in report["checks"] if check["status"] != "pass"}
-    assert (code, report["device"], not_passed) == (0, "sim", {"Device-side assert": "skipped"}), report
+    only_for_cuda = {"Predicted peak": "skipped", "Device-side assert": "skipped"}
+    assert (code, report["device"], not_passed) == (0, "sim", only_for_cuda), report
 
 
 def test_the_selftest_notices_a_device_that_is_not_waited_for(card, monkeypatch):

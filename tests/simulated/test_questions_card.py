@@ -22,8 +22,8 @@ from benchmark_lib.devices.memory import free_device_bytes
 from benchmark_lib.devices.settings import changed_settings, read_settings
 from benchmark_lib.extend import Backend, Step
 from benchmark_lib.ops.traffic import take_census
-from benchmark_lib.questions.diagnose import ceilings
 from benchmark_lib.questions.diagnose.op_times import apportion, take_rounds
+from benchmark_lib.questions.diagnose.watches import Watch
 from benchmark_lib.runtimes import cuda_graph
 
 X = torch.ones(2, 16)
@@ -67,7 +67,7 @@ def test_convolutions_are_held_against_the_tf32_ceiling(ampere, card, monkeypatc
             return output[0, :2, :2, 0] @ output[0, :2, 0, :2]
 
     monkeypatch.setattr(torch, "mm", timed_product)
-    monkeypatch.setattr(ceilings, "_SIDES", (128,))
+    monkeypatch.setattr("benchmark_lib.sensors.matmul_rate._SIDES", (128,))
     card.capacity_bytes = 2**24
     before = read_settings()
     # It has the MACs of two such products, and takes as long as four in TF32, or half of one in float32.
@@ -123,7 +123,7 @@ def test_the_watchers_cost_is_not_taken_from_kernels_that_hid_it(card):
         card.kernel_s = 0
 
     step = Step.of(model, X.to("sim"), Device.parse("sim"), steps=1, warmup=0)
-    rounds = take_rounds(step, [op.site for op in take_census(step).ops], product=int)
+    rounds = take_rounds(Watch(step))
     shares = apportion(replace(rounds, empty_op_ms=10), dispatch_ms=0.01)
     assert shares.op_ms[2:] / shares.factor == pytest.approx([40] * 3, rel=0.1)
     assert shares.outside_ms < 0.1 * rounds.latency_ms

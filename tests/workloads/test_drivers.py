@@ -13,14 +13,14 @@ from benchmark_lib.step.step import Step
 from benchmark_lib.step.timeline import pooled
 
 
-def started_loop(latency_s, sample, position=0):
+def started_loop(latency_s, sample, position=0, **options):
     now = 0.0
 
     def model(x):
         nonlocal now
         now += latency_s(x)
 
-    loop = ClosedLoop(Step.of(model, sample, batch_size=2), clock=lambda: now)
+    loop = ClosedLoop(Step.of(model, sample, batch_size=2, **options), clock=lambda: now)
     loop.start(position=position)
     return loop
 
@@ -29,13 +29,14 @@ def sent_timeline(loop):
     return pickle.loads(pickle.dumps(described(loop.step, loop.timeline())))
 
 
-def test_untimed_calls_do_not_hide_a_regular_stall():
+@pytest.mark.parametrize("steps", [None, 30])
+def test_untimed_calls_do_not_hide_a_regular_stall(steps):
     calls = itertools.count()
-    loop = started_loop(lambda x: 0.1 if next(calls) % 4 == 0 else 0.001, torch.ones(1))
+    loop = started_loop(lambda x: 0.1 if next(calls) % 4 == 0 else 0.001, torch.ones(1), steps=steps)
     for _ in range(10):
         assert loop.turn(3, untimed=1) == pytest.approx([0.001] * 3)
     speed = speed_from(sent_timeline(loop))
-    assert (speed.calls, speed.samples_per_s) == (40, pytest.approx(2 * 4 / 0.103))
+    assert (speed.calls, speed.samples_per_s) == (steps or 40, pytest.approx(2 * 4 / 0.103))
 
 
 def test_energy_is_measured_after_a_call_that_failed_once_while_it_was_timed():

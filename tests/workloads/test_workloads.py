@@ -41,7 +41,8 @@ def test_a_step_really_trains():
         return value
 
     bl.measure_speed(model, X, workload=bl.Training(loss, partial(torch.optim.SGD, lr=0.1)), isolate=False, **QUICK)
-    assert len(losses) == 5 and all(later < earlier for earlier, later in zip(losses, losses[1:], strict=False))
+    # The first call, the warm-up, three timed ones, and one that counts the MACs for the MFU.
+    assert len(losses) == 6 and all(later < earlier for earlier, later in zip(losses, losses[1:], strict=False))
 
 
 @pytest.mark.parametrize(("optimizer", "state_mib"), [(torch.optim.SGD, 0), (torch.optim.Adam, 6)])

@@ -53,7 +53,8 @@ def running_line(folder: Path) -> str:
     stack = "\n".join(lines_of(folder / "stack")).rpartition("Current thread")[2].partition("\n\n")[0]
     frames = re.findall(r'File "(.+)", line (\d+) in (.+)', stack)
     summaries = [traceback.FrameSummary(filename, int(line), name) for filename, line, name in reversed(frames)]
-    return f" at {where(summaries)}" if summaries else ""
+    is_reading = any(frame.name == "_next_item" for frame in summaries)  # a `Stream`'s reader
+    return f"{' in the loader' if is_reading else ''} at {where(summaries)}" if summaries else ""
 
 
 def describe_death(folder: Path, exit_code: int) -> str:

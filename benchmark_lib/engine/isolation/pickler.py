@@ -10,6 +10,7 @@ import importlib
 import io
 import linecache
 import marshal
+import os
 import pickle
 import sys
 import weakref
@@ -24,6 +25,8 @@ from types import CellType, CodeType, FunctionType, MethodDescriptorType, Module
 from typing import IO, Any
 
 import cloudpickle
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ...base.origins import is_user_function, is_user_module
@@ -144,8 +147,28 @@ def _without_lookups(value: Any, reduction: Any) -> Any:
     return reduction
 
 
+def _mapped_again(path: str, mode: Any, start: int, like: tuple[Any, ...]) -> Any:
+    shape, dtype, strides = like
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, mode), start, strides)
+
+
+def _reduce_memory_map(array: Any) -> Reduction | None:
+    "A view of a file is opened anew, since it may be larger than the memory. Writes then stay in the worker."
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    is_mapped = isinstance(whole, np.memmap) and whole.filename and whole.mode != "c"
+    if not (is_mapped and array.size and os.path.exists(whole.filename)):
+        return None
+    start = whole.offset + array.ctypes.data - whole.ctypes.data
+    mode = "r" if whole.mode == "r" else "c"
+    return _mapped_again, (str(whole.filename), mode, start, (array.shape, array.dtype, array.strides))
+
+
 def _reduce_object(value: Any, manifest: Manifest) -> Any:
     try:
+        if isinstance(value, np.ndarray) and manifest.folder and (reduction := _reduce_memory_map(value)):
+            return reduction
         if reduction := reduce_resource(value, manifest.folder):
             return reduction
         reduction = reduce_runtime(value) if manifest.folder else None
@@ -195,6 +218,10 @@ def _reduce_torch(value: Any, manifest: Manifest) -> Reduction | None:
         return reducers.reduce_compiled(value)
     if isinstance(value, nn.Module) and not reducers.pickles_itself(value):
         return reducers.reduce_module(value)
+    if isinstance(value, torch.optim.Optimizer) and type(value).__getstate__ is torch.optim.Optimizer.__getstate__:
+        # Its own way drops the hooks and a subclass's attributes. The `step` that a scheduler gave it is only a check.
+        state = {name: held for name, held in vars(value).items() if not hasattr(held, "_wrapped_by_lr_sched")}
+        return object.__new__, (type(value),), state
     return reducers.reduce_op(value)
 
 
@@ -231,6 +258,8 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         self.latest_id = id(value)
+        if type(value) is nn.Parameter and (quick := self.manifest.storages.reduce_parameter(value)):
+            return quick
         if type(value) is OrderedDict or (type(value) in (Tensor, nn.Parameter) and not value.is_mkldnn):
             return NotImplemented
         if type(value) in weakref.ProxyTypes:

@@ -18,6 +18,7 @@ from torch import UntypedStorage
 
 from ...devices.device import Device
 from .placeholders import Unsendable, UnsendableError
+from ...model.feeding import is_plain
 from ...model.private.reducers import Reduction, typed, untyped
 from ...model.private.sharing import borrow, release, share
 
@@ -79,6 +80,10 @@ class _Written:
         return self.reduction
 
 
+def _parameter_on(storage: UntypedStorage, dtype: torch.dtype, layout: Any, requires_grad: bool) -> torch.nn.Parameter:
+    return torch.nn.Parameter(torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout), requires_grad)
+
+
 class StorageFile:
     "Writes storages to `file` as pickling meets them. Without a file, for another machine, they stay in the pickle."
 
@@ -126,9 +131,20 @@ class StorageFile:
         if not isinstance(value, UntypedStorage | torch.TypedStorage):
             return None
         storage, dtype = untyped(value)
+        return typed, (self._written(storage), dtype)
+
+    def _written(self, storage: UntypedStorage) -> _Written:
         if id(storage) not in self.written:
             self.written[id(storage)] = _Written(storage, self._store(storage))
-        return typed, (self.written[id(storage)], dtype)
+        return self.written[id(storage)]
+
+    def reduce_parameter(self, weight: torch.nn.Parameter) -> Reduction | None:
+        "An ordinary weight on the host, in one step. torch's own way takes four, which a large model feels."
+        is_ordinary = weight.is_cpu and is_plain(weight) and weight.is_floating_point() and not weight.is_neg()
+        if not is_ordinary or vars(weight):
+            return None
+        layout = (weight.storage_offset(), tuple(weight.shape), weight.stride())
+        return _parameter_on, (self._written(weight.untyped_storage()), weight.dtype, layout, weight.requires_grad)
 
     def reduce_script(self, script: Any) -> Reduction:
         "TorchScript as an archive beside the file, since only torch can write it."

@@ -6,7 +6,6 @@
 __all__ = ['Surroundings', 'import_library', 'search_path', 'pack', 'read_surroundings', 'unpack_job']
 
 # %% ../../../nbs/engine/isolation/09_transport.ipynb #5ff97032
-import gc
 import linecache
 import os
 import pickle
@@ -23,6 +22,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as module_hooks
 
+from ...base.garbage import collector_paused
 from ...base.origins import is_user_function, is_user_module
 from ...devices.device import Device, vendor_modules
 from ...devices.settings import apply_settings, read_settings
@@ -172,10 +172,7 @@ def _pack_state(job: Job, folder: Path, loans: ExitStack | None) -> set[str]:
 
 def pack(job: Job, folder: Path, loans: ExitStack | None = None) -> None:
     "Write `job` into `folder`. With `loans`, what is on its card is lent until that closes, and is then put back."
-    with ExitStack() as undo:
-        if gc.isenabled():  # the pickler keeps all that it makes, so collecting would only double the time
-            gc.disable()
-            undo.callback(gc.enable)
+    with collector_paused():
         libraries = _pack_state(job, folder, loans) | set(job.imports) | vendor_modules()
     other_python = None if job.python == sys.executable else job.python
     cpus = os.sched_getaffinity(0) if sys.platform == "linux" else None

@@ -7,12 +7,14 @@ __all__ = ['Decision']
 
 # %% ../../../nbs/questions/compare/08_decision.ipynb #eb593e78
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...base.report import Report
 from ...data.format import decode, encode
-from ...data.recipe import Recipe
+from ...data.recipe import PartGain, Recipe
 from ...data.table import column
+from ...data.text import FilePath
 from .decision_v2 import recipe_from_v2
 from .decision_views import plot_decision, summarize_decision
 from .requirements import Requirements
@@ -40,17 +42,35 @@ class Decision(Exportable):
     recipe: Recipe | None = None  # this and the next two are from `tune`
     code: str = ""
     not_tried: dict[str, str] = field(default_factory=dict)
+    parts: tuple[PartGain, ...] = ()  # of a pipeline
+    measured: Any = field(default=None, compare=False)  # the `Exported` that was chosen; it is not saved
+    original: Any = field(default=None, compare=False)  # what `export` needs of the model; nor is this
     _kind = "decision"
 
     def apply(self, model: Any) -> Any:
         "The tuned callable, made from a copy of `model` by following `recipe`."
-        if self.name is None:
-            raise ValueError(f"There is nothing to apply. {self.summary}")
-        if self.recipe is None:
-            raise ValueError(f"Only a decision from `tune` can be applied. Use your own candidate {self.name!r}.")
+        recipe = _recipe_of(self, "apply")
         from benchmark_lib.runtimes.recipes import apply_recipe  # which needs torch, as loading must not
 
-        return apply_recipe(self.recipe, model)
+        return apply_recipe(recipe, model)
+
+    def export(
+        self,
+        folder: FilePath,  # it is made if need be, and only the files of an earlier export are replaced
+        model: Any = None,  # the one that was tuned; only a decision that was loaded needs it
+    ) -> Path:
+        "Write the measured file, a `load.py` that needs only its runtime, and the evidence. Give the folder."
+        recipe = _recipe_of(self, "export")
+        if recipe.loop:
+            raise ValueError("A training loop has no file to ship. Put the lines in `code` into yours.")
+        from benchmark_lib.shipping.bundle import Choice, ship
+
+        choice = Choice(str(self.name), recipe, self.measured, self.original, model)
+        ship(choice, Path(folder), {"decision.json": self.save, "decision.html": self.to_html})
+        return Path(folder)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reduced(self)
 
     def to_dataframe(self) -> "pd.DataFrame":
         "The comparison's frame, with whether each candidate was `chosen`, and `why_not`."
@@ -75,21 +95,53 @@ class Decision(Exportable):
         return summarize_decision(self)
 
     def _body(self) -> dict[str, Any]:
-        return {"comparison": self.comparison._body(), "decision": encode(self, without=("comparison",))}
+        return {"comparison": self.comparison._body(), "decision": encode(self, without=("comparison", *_UNSAVED))}
 
     @classmethod
     def _from_body(cls, data: dict[str, Any]) -> "Decision":
-        own = data["decision"]
-        comparison = class_of("comparison")._from_body(data["comparison"])
-        if "requirements" in own:
-            return _consistent(decode(cls, own, comparison=comparison))
-        old = _consistent(decode(cls, own | {"requirements": own.get(_V2_REQUIREMENTS)}, comparison=comparison))
-        return replace(old, recipe=recipe_from_v2(old.name, old.code, old.device)) if old.name and old.code else old
+        return _decoded(cls, data)
 
-
+# %% ../../../nbs/questions/compare/08_decision.ipynb #f29a15a2
+_UNSAVED = ("measured", "original")
 _V2_REQUIREMENTS = "wishes"  # their key in a file of version 2, which also has code in place of a recipe
 
+
+def _recipe_of(decision: Decision, verb: str) -> Recipe:
+    if decision.name is None:
+        raise ValueError(f"There is nothing to {verb}. {decision.summary}")
+    if decision.recipe is None:
+        raise ValueError(
+            f"Only a decision from `tune` has a recipe to {verb}. Use your own candidate {decision.name!r}."
+        )
+    return decision.recipe
+
+# %% ../../../nbs/questions/compare/08_decision.ipynb #6ff32cfd
+def _reduced(decision: Decision) -> tuple[Any, ...]:
+    if not decision.measured:
+        return _restored, (vars(decision), None)
+    from benchmark_lib.shipping.bundle import packed
+
+    return _restored, (vars(decision) | {"measured": None}, packed(decision.measured))
+
+
+def _restored(fields: dict[str, Any], files: Any) -> Decision:
+    if files is None:
+        return Decision(**fields)
+    from benchmark_lib.shipping.bundle import unpacked
+
+    return Decision(**fields | {"measured": unpacked(files)})
+
 # %% ../../../nbs/questions/compare/08_decision.ipynb #c667c876
+def _decoded(cls: type[Decision], data: dict[str, Any]) -> Decision:
+    own = data["decision"]
+    comparison = class_of("comparison")._from_body(data["comparison"])
+    given = {"comparison": comparison, **dict.fromkeys(_UNSAVED)}
+    if "requirements" in own:
+        return _consistent(decode(cls, own, **given))
+    old = _consistent(decode(cls, own | {"requirements": own.get(_V2_REQUIREMENTS)}, **given))
+    return replace(old, recipe=recipe_from_v2(old.name, old.code, old.device)) if old.name and old.code else old
+
+
 def _consistent(decision: Decision) -> Decision:
     "Raise if it speaks of a candidate or a figure that its comparison lacks."
     found = decision.comparison

@@ -7,14 +7,15 @@ __all__ = ['summarize_decision', 'plot_decision']
 
 # %% ../../../nbs/questions/compare/07_decision_views.ipynb #9946b038
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
-from ...base.notes import severity_of
+from ...base.notes import code_of, severity_of
 from ...base.report import Remark, Report, Table, merged
-from ...base.units import format_in
+from ...base.units import format_in, format_share, format_speedup
 from ...data.judgements import Agreement, ScoreRecord, Speedup
+from ...data.recipe import PartGain
 from ...data.table import Entry, column, representative
 from .objections import most_lost
 from .table import remarks_of, verdict_of
@@ -41,8 +42,10 @@ def _asked_for(decision: "Decision") -> str:
         entry = representative(_column(decision, key))
         side = "at least" if entry.figure.better == "higher" else "at most"
         parts.append(f"{entry.title} {side} {format_in(entry.figure.unit, limit)}")
-    if requirements.max_drop is None:
-        parts.append("The same outputs")
+    if requirements.trains:
+        parts.append("The same loss and gradients")
+    elif requirements.max_drop is None:
+        parts.append(f"The same outputs, within {requirements.within}" if requirements.within else "The same outputs")
     else:
         parts.append(f"A drop in score of at most {requirements.max_drop:g}")
     parts.append(f"Ranked by: {representative(_column(decision, requirements.by)).title}.")
@@ -56,8 +59,11 @@ def _speed_of(decision: "Decision", name: str) -> str:
     return verdict_of(speedup) if speedup.value > 0 else ""
 
 
-def _calls_of(code: str) -> str:
+def _calls_of(decision: "Decision") -> str:
     "The end of the code, without the functions that it defines, which can run to pages."
+    if decision.recipe and decision.recipe.parts:
+        return "# `decision.code` does the same without this library.\npipeline = decision.apply(pipeline)"
+    code = decision.code
     functions, _, calls = code.rpartition("\n\n\n")
     return f"# `decision.code` also has the functions that these lines use.\n{calls}" if functions else code
 
@@ -70,12 +76,31 @@ def _repeated_remarks(decision: "Decision") -> list[Remark]:
         results={name: found.results[name] for name in deciding},
         scores={name: found.scores[name] for name in deciding if name in found.scores},
     )
-    remarks = [remark for remark in remarks_of(narrowed) if not remark.is_fact]
+    remarks = [
+        remark for remark in remarks_of(narrowed) if not remark.is_fact or code_of(remark.text) == "precision_ran"
+    ]
     for name, result in found.results.items():
         speed = result.speed.get(decision.device)
         if speed and name not in deciding:
             remarks += [Remark(name, note) for note in speed.notes if severity_of(note) == "disturbed"]
     return merged(remarks)
+
+# %% ../../../nbs/questions/compare/07_decision_views.ipynb #a761b13f
+def _share(share: float) -> str:
+    return format_share(max(share, 0)) if math.isfinite(share) else ""
+
+
+def _table_of_parts(gains: Sequence[PartGain]) -> Table:
+    rows = []
+    for gain in gains:
+        speed = format_speedup(gain.speedup) if gain.speedup > 1 else ""
+        rows.append([gain.name, gain.variant, speed, _share(gain.share), _share(gain.tuned_share)])
+    before = 1 - sum(gain.share for gain in gains)
+    after = 1 - sum(gain.tuned_share for gain in gains)
+    rows.append(["outside the parts", "", "", _share(before), _share(after)])
+    header = ["Part", "Runs as", "By itself", "Time before", "Time after"]
+    shown = [at for at in range(len(header)) if any(row[at] for row in rows)]
+    return Table([header[at] for at in shown], [[row[at] for at in shown] for row in rows], labels=2)
 
 
 def summarize_decision(decision: "Decision") -> Report:
@@ -83,7 +108,9 @@ def summarize_decision(decision: "Decision") -> Report:
     found = decision.comparison
     chosen_first = sorted(found.results, key=lambda name: name != decision.name)
     rows = [[name, _speed_of(decision, name), decision.reasons.get(name, "Chosen.")] for name in chosen_first]
-    table = Table(["Candidate", "Speed", "Why not"], rows, labels=3, wraps=True)
+    tables = [Table(["Candidate", "Speed", "Why not"], rows, labels=3, wraps=True)]
+    if decision.parts:
+        tables.insert(0, _table_of_parts(decision.parts))
     remarks = [Remark("Asked for", _asked_for(decision))]
     remarks += [Remark("", note) for note in decision.notes]
     remarks += _repeated_remarks(decision)
@@ -92,8 +119,11 @@ def summarize_decision(decision: "Decision") -> Report:
     baseline = found.results[found.baseline]
     conditions = [*describe_setup(baseline.setup), decision.device, describe_run([baseline])]
     remarks.append(Remark("Measured on", " · ".join(condition for condition in conditions if condition)))
-    title = f"What to ship: {baseline.setup.get('model', 'the model')}"
-    return Report(title, "", [table], remarks, _calls_of(decision.code), lead=[decision.summary])
+    explanation = found.explanations.get(decision.name or decision.nearest or "")
+    why = [explanation.summary] if explanation and explanation.summary else []
+    question = "How to train" if decision.requirements.trains else "What to ship"
+    title = f"{question}: {baseline.setup.get('model', 'the model')}"
+    return Report(title, "", tables, remarks, _calls_of(decision), lead=[decision.summary, *why])
 
 # %% ../../../nbs/questions/compare/07_decision_views.ipynb #42faa911
 _LIMIT_COLOUR = "#d55e00"
@@ -149,7 +179,7 @@ def _shade_limits(axes: Any, decision: "Decision", key: str) -> None:
 # %% ../../../nbs/questions/compare/07_decision_views.ipynb #0207fc96
 def plot_decision(decision: "Decision") -> "Canvas":
     "Accuracy against latency, with the limits drawn in."
-    from benchmark_lib.views.canvas import COLOURS, GREY, Canvas, label, label_axis
+    from benchmark_lib.views.canvas import GREY, Canvas, label, label_axis, look_of
 
     found = decision.comparison
     key = _axis_key(decision)
@@ -158,7 +188,9 @@ def plot_decision(decision: "Decision") -> "Canvas":
     (axes,) = figure.panels(1, 1)
     marks = []
     names = []
-    for (name, (x, y)), colour, marker in zip(points.items(), cycle(COLOURS), cycle("osD^vP"), strict=False):
+    for index, (name, (x, y)) in enumerate(points.items()):
+        look = look_of(index) | {"linestyle": ""}
+        colour = look["color"]
         score = found.scores.get(name, ScoreRecord())
         if name != found.baseline and math.isfinite(score.drop_high):
             high = most_lost(score, found.scores[found.baseline], decision.requirements.contenders)
@@ -167,12 +199,13 @@ def plot_decision(decision: "Decision") -> "Canvas":
             marks += axes.plot(x, y, ls="", color=colour, marker="*", ms=18, zorder=3)
             names.append(f"{label(name, 40)} (chosen)")
         else:
-            marks += axes.plot(x, y, ls="", color=colour, marker=marker, ms=7)
+            marks += axes.plot(x, y, markersize=7, **look)
             names.append(label(name, 40))
     _shade_limits(axes, decision, key)
     lines, limits = axes.get_legend_handles_labels()
     label_axis(axes.xaxis, _column(decision, key))
-    axes.set_ylabel("Score (higher is better)" if found.scores else "Relative error of the outputs")
+    compared = "gradients" if decision.requirements.trains else "outputs"
+    axes.set_ylabel("Score (higher is better)" if found.scores else f"Relative error of the {compared}")
     if missing := [name for name in found.results if name not in points]:
         axes.set_title(label(f"Not scored or not timed: {', '.join(missing)}", 80), fontsize=8, color=GREY)
     if points:

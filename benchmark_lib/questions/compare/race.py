@@ -22,7 +22,7 @@ from ...engine.session import Session
 from ...engine.tasks import Measure, Task
 from ...ops.driving import closed_loop_of
 from ...profilers.speed import Speed, described, speed_from
-from .speedups import settle
+from .speedups import TOLERANCE, settle, speedup_of
 from .turns import WARM_UP_S, Rounds, Turns, time_needed_s
 from ...sensors.spinning import Pools, running_threads, wait_until_asleep
 from ...sensors.yardstick import Yardstick
@@ -37,12 +37,12 @@ _RESTLESS = Note(
 )
 
 
-def _warmed_up(sessions: Sequence[Session], max_time: float) -> list[ClosedLoop]:
+def _warmed_up(sessions: Sequence[Session], max_time: float, longest_s: float) -> list[ClosedLoop]:
     loops = []
     for session in sessions:
         with session.warm() as step:
             loop = closed_loop_of(step)
-            loop.warm_up(min(_WARM_UP_SHARE * max_time / len(sessions), WARM_UP_S))
+            loop.warm_up(min(_WARM_UP_SHARE * max_time / len(sessions), longest_s))
         loops.append(loop)
     yardstick = Yardstick()  # one for all, or reading it would take much of a large race
     for loop in loops:
@@ -63,6 +63,39 @@ def _speed_of(session: Session, loop: ClosedLoop, steps: int | None, pools: Pool
     return session.subject.qualified(step, speed)
 
 # %% ../../../nbs/questions/compare/02_race.ipynb #31e25b2f
+_LOSING_MARGINS = {2: 2.0, 4: 1.15}  # by the rounds so far
+_ROUNDS_TO_RANK = 4
+_LEAST_RANKING_S = 0.4  # so that it sees more than a moment of the machine
+_ROUGH = 1.1  # the factor to which a speed-up must be known
+_ROUGH_WARM_UP_S = 0.1
+
+
+@dataclass
+class _RoughRounds(Rounds):
+    least_speedup: float = 0.0
+
+    def _is_ranked(self, log_ratios: Sequence[float]) -> bool:
+        best = math.exp(max(log_ratios))
+        if any(
+            self.done >= rounds and margin * best < self.least_speedup for rounds, margin in _LOSING_MARGINS.items()
+        ):
+            return True
+        if self.done < _ROUNDS_TO_RANK or self.elapsed_s() < _LEAST_RANKING_S:
+            return False
+        speedup = speedup_of([log_ratios], TOLERANCE)
+        if speedup.high < self.least_speedup:
+            return True
+        return speedup.low > _ROUGH and speedup.high <= _ROUGH * speedup.value
+
+    def _calls_for(self, turns: Turns) -> int:
+        if self.steps or self.samples == 1:
+            return super()._calls_for(turns)
+        return min(map(super()._calls_for, self.candidates))  # all make the same calls, so the slowest sets how many
+
+    def is_over(self) -> bool:
+        return super().is_over() or (not self.steps and all(map(self._is_ranked, self.log_ratios[1:])))
+
+# %% ../../../nbs/questions/compare/02_race.ipynb #e8bcfcfc
 @dataclass(frozen=True, kw_only=True)
 class RaceRecord(Record):
     "What a race found, by each subject's place in the job."
@@ -80,11 +113,17 @@ class Race(Task):
     tolerance: float
     may_grow: bool = False  # whether it may take longer than `max_time`, for many or slow subjects
     least_speedup: float = 0.0  # without which a subject is dropped, and spared its later tasks
+    is_rough: bool = False  # whether it only ranks, and the caller compares the outputs on its samples
     dropped: set[int] = field(default_factory=set, init=False)
     name = "race"
     record = RaceRecord
     imports = Speed.imports
     doing = "timing in turns"
+
+    def announce(self, sessions: Sequence[Session]) -> None:
+        for session in sessions:
+            if self.is_rough and session.subject.data and not session.setup.backend.replays:
+                session.verifies = False
 
     def run(self, sessions: Sequence[Session]) -> Record:
         ready = {index: session for index, session in enumerate(sessions) if not session.has_failed()}
@@ -92,7 +131,7 @@ class Race(Task):
             raise BenchmarkError("Fewer than two could be prepared.")
         racing = list(ready.values())
         effort = racing[0].subject.options.effort
-        loops = _warmed_up(racing, effort.max_time)
+        loops = _warmed_up(racing, effort.max_time, _ROUGH_WARM_UP_S if self.is_rough else WARM_UP_S)
         limit_s = effort.max_time
         if self.may_grow:
             limit_s = max(limit_s, time_needed_s([loop.latency_s for loop in loops], loops[0].source.count))
@@ -102,7 +141,8 @@ class Race(Task):
             for session, loop in zip(racing, loops, strict=True)
         ]
         pools = Pools()
-        rounds = Rounds(candidates, limit_s, effort.steps, wait_for_turn=pools.turn)
+        schedule = partial(_RoughRounds, least_speedup=self.least_speedup) if self.is_rough else Rounds
+        rounds = schedule(candidates, limit_s, effort.steps, wait_for_turn=pools.turn)
         speedups = dict(zip(ready, settle(rounds, len(ready), self.tolerance), strict=True))
         speeds = {
             index: _speed_of(ready[index], loop, effort.steps, pools) for index, loop in zip(ready, loops, strict=True)

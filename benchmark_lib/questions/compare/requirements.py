@@ -19,6 +19,8 @@ class Requirements:
     limits: dict[str, float] = field(default_factory=dict)  # by flat key
     by: str = ""  # a flat key
     max_drop: float | None = None  # in the score's own units
+    within: str = ""  # the tolerances for the outputs, if the user gave any to `tune`
+    trains: bool = False  # if so, the losses and gradients stand for the outputs
     contenders: int = 1  # how many candidates could be held to it, and so share the risk of a lucky score
 
 

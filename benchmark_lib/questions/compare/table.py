@@ -136,4 +136,5 @@ def summarize_comparison(comparison: "Comparison") -> Report:
     ]
     subtitle = " · ".join(condition for condition in conditions if condition)
     remarks = [Remark("", note) for note in comparison.notes] + remarks_of(comparison)
-    return Report("Comparison", subtitle, _tables_of(comparison), remarks, comparison.recommendation)
+    why = [explanation.summary for explanation in comparison.explanations.values() if explanation.summary]
+    return Report("Comparison", subtitle, _tables_of(comparison), remarks, comparison.recommendation, lead=why)

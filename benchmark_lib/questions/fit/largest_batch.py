@@ -97,7 +97,8 @@ class _Trials:
 
         table = result._table()
         loads = [
-            (table[key].value / limit, table[key].figure.gate == "exact") for key, limit in self.upper_limits.items()
+            (table[key].with_allowance / limit, table[key].figure.gate == "exact")
+            for key, limit in self.upper_limits.items()
         ]
         loads.append((used_mib / self.room_mib, not uses_host_memory(device)))
         known = [(load, is_exact) for load, is_exact in loads if load > 0]
@@ -201,7 +202,8 @@ def _largest_batch(subject: Subject, limits: dict[str, float], device: Device) -
     own_copy_mib = Job([subject], device, []).doubled_bytes() / MIB
 
     with Progress(policy.progress) as progress:
-        trials = _Trials(plan, upper_limits, room_mib(device, plan.options, own_copy_mib), progress)
+        room = math.inf if is_on_meta(subject.model) else room_mib(device, plan.options, own_copy_mib)
+        trials = _Trials(plan, upper_limits, room, progress)
         _search(trials, search, own_copy_mib)
         best = _completed(trials.results[search.fits], plan, wanted, progress)
 

@@ -10,7 +10,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from math import nan
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -23,9 +23,11 @@ from ...model.storages import stored_bytes
 from ...model.weights import weights_of
 from ...ops.counting import Counted, MacCounter, count_macs
 from ...ops.timing import ModuleStopwatch, time_call, turns
+from ...profilers.size import zeros_in
 from .result import LayerProfile
 from .rows import Layer
 from ...sensors.contention import Contention
+from ...shipping.held import exports_in
 from ...step.step import Metric, Step, typical_step
 from ...step.trace import ModuleStack, Observer, Op, compiler_off, fresh_call, trace
 
@@ -94,7 +96,7 @@ def _mean_own_ms(calls: list[ModuleStopwatch]) -> dict[str, float]:
 
 # %% ../../../nbs/questions/layers/04_profiling.ipynb #5ab002eb
 _EMPTY_MODULES = 32
-_COLD_HOOKS = 8  # times their cost at best; between real kernels, or on a busy machine, they take several times that
+_COLD_WATCHING = 8  # times their cost at best; between real kernels, or on a busy machine, they take several times that
 
 
 def _cost_of_watching_ms(device: Device) -> tuple[float, float]:
@@ -102,7 +104,7 @@ def _cost_of_watching_ms(device: Device) -> tuple[float, float]:
     chain = nn.Sequential(*[nn.Identity() for _ in range(_EMPTY_MODULES)])
     calls = [ModuleStopwatch(device) for _ in range(3)]
     for call in calls:
-        trace(lambda: chain.forward(None), [call], modules=ModuleStack(chain, hooks=True))
+        trace(lambda: chain.forward(None), [call], modules=ModuleStack(chain))
     own_ms = min(calls, key=ModuleStopwatch.length_ms).own_ms()
     outside_ms = own_ms.pop("")
     return sum(own_ms.values()) / _EMPTY_MODULES, outside_ms / _EMPTY_MODULES
@@ -110,7 +112,7 @@ def _cost_of_watching_ms(device: Device) -> tuple[float, float]:
 
 def _without_watching(times_ms: dict[str, float], call: ModuleStopwatch, latency_ms: float) -> dict[str, float]:
     added_ms = call.watching_ms(*_cost_of_watching_ms(call.device))
-    for factor in (1, _COLD_HOOKS):  # what is sure goes first
+    for factor in (1, _COLD_WATCHING):  # what is sure goes first
         doubtful_ms = {name: min(factor * added_ms.get(name, 0.0), time_ms) for name, time_ms in times_ms.items()}
         excess_ms = sum(times_ms.values()) - latency_ms
         if excess_ms > 0 and any(doubtful_ms.values()):
@@ -138,11 +140,14 @@ def _ops_of(step: Step, stack: ModuleStack | None) -> list[object]:
 
 def _timing_notes(step: Step, stack: ModuleStack, traced_share: float) -> Iterator[Note]:
     if _ops_of(step, None) != _ops_of(step, stack):
-        text = "Profiling changed the path taken: with hooks on its modules, the model ran other ops."
+        text = "Profiling changed the path taken: with its modules watched, the model ran other ops."
         yield Note(text, "hooks_changed_path")
     everything = [step.model, *stack.modules.values()]
     if compiled_parts(step.model):
         yield Note("Profiling changed the path taken: compiled parts ran eagerly.", "ran_eagerly")
+    if exports_in(step.model):
+        text = "Tuned parts run in a runtime of their own, whose MACs are not counted here. `diagnose` shows them."
+        yield Note(text, "tuned_parts", "wrong")
     if any(map(is_script, everything)):
         text = "TorchScript takes no hooks, so the MACs and time of a script module are charged to its caller."
         yield Note(text, "script_modules")
@@ -150,8 +155,18 @@ def _timing_notes(step: Step, stack: ModuleStack, traced_share: float) -> Iterat
         text = "The backward pass and the update happen outside every module, so they are charged to the model itself."
         yield Note(text, "backward_outside_modules")
     if abs(traced_share - 1) > _DISTORTED:
-        text = f"The times add up to {traced_share:.0%} of the unprofiled latency. Read them as shares."
+        text = f"Under watch the call took {traced_share:.0%} of the latency, and was scaled to it. Read the shares."
         yield Note(text, "distorted_times")
+
+
+def _fusion_notes(counter: _ModuleCounter, times_ms: Mapping[str, float]) -> Iterator[Note]:
+    "MACs are counted with torch's fused layers switched off, so they reach modules that a timed call never enters."
+    if skipped := [name for name in counter.own_macs if counter.own_macs[name] and name not in times_ms]:
+        text = (
+            f"Some modules, such as `{skipped[0]}`, run inside a fused layer. They have their MACs, and the layer has "
+            "their time."
+        )
+        yield Note(text, "fused_layer", "fact")
 
 # %% ../../../nbs/questions/layers/04_profiling.ipynb #3c9488ee
 _Amount = TypeVar("_Amount", int, float)
@@ -166,25 +181,47 @@ def _with_children(own: Mapping[str, _Amount]) -> dict[str, _Amount]:
     return total
 
 
-def _rows(model: object, counter: _ModuleCounter, times_ms: dict[str, float]) -> Iterator[Layer]:
-    params: Counter[str] = Counter()
-    weight_bytes: Counter[str] = Counter()
+_PACKED = "_packed_params"  # the child in which a quantized layer keeps its weights, and which gets no row
+
+
+def _weight_figures(model: object) -> dict[str, dict[str, Any]]:
+    "Each figure by module."
+    figures: dict[str, Any] = {name: defaultdict(int) for name in ("params", "weight_bytes", "trainable", "zeros")}
     for weight in weights_of(model):
-        params[weight.owner] += weight.count
-        weight_bytes[weight.owner] += stored_bytes(weight.stored)
-    all_params = _with_children(params)
+        owner = weight.owner.removesuffix(_PACKED).rstrip(".")
+        figures["params"][owner] += weight.count
+        figures["weight_bytes"][owner] += stored_bytes(weight.stored)
+        figures["trainable"][owner] += weight.trainable
+        figures["zeros"][owner] += zeros_in(weight)
+    return figures
+
+
+def _sparsity(zeros: float, params: int) -> float:
+    return zeros / params if params else nan
+
+
+def _rows(model: object, counter: _ModuleCounter, times_ms: dict[str, float]) -> Iterator[Layer]:
+    own = _weight_figures(model)
+    total = {figure: _with_children(by_module) for figure, by_module in own.items()}
     all_macs = _with_children(counter.own_macs)
     all_ms = _with_children(times_ms)
-    all_weight_bytes = _with_children(weight_bytes)
     for name, module in {"": model, **counter.stack.modules}.items():
-        moved_bytes = counter.input_bytes[name] + counter.output_bytes[name] + all_weight_bytes[name]
+        if name.endswith(_PACKED):
+            continue
+        moved_bytes = counter.input_bytes[name] + counter.output_bytes[name] + total["weight_bytes"][name]
         yield Layer(
             name=name,
             type=name_of_model(module),
             depth=len(name.split(".")) if name else 0,
             calls=counter.calls[name],
-            params=params[name],
-            total_params=all_params[name],
+            params=own["params"][name],
+            total_params=total["params"][name],
+            weight_bytes=own["weight_bytes"][name],
+            total_weight_bytes=total["weight_bytes"][name],
+            sparsity=_sparsity(own["zeros"][name], own["params"][name]),
+            total_sparsity=_sparsity(total["zeros"][name], total["params"][name]),
+            trainable_params=own["trainable"][name],
+            total_trainable_params=total["trainable"][name],
             macs=counter.own_macs[name],
             total_macs=all_macs[name],
             time_ms=times_ms.get(name, 0.0),
@@ -204,7 +241,7 @@ class Layers(Metric):
     def measure(self, step: Step) -> LayerProfile:
         step, typical = typical_step(step)
         step.steady_malloc()
-        stack = ModuleStack(step.model, hooks=True)
+        stack = ModuleStack(step.model)
         counter = _ModuleCounter(stack)
         with compiler_off():
             counted = counter.count_step(step)
@@ -220,7 +257,9 @@ class Layers(Metric):
         if sum(watched_ms.values()) > 2 * sum(times_ms.values()):
             text = "Watching the modules took longer than running them. That was taken out, so short times are rough."
             notes.append(Note(text, "watching_removed"))
-        notes += _timing_notes(step, stack, sum(times_ms.values()) / latency_ms)
+        traced_share = sum(times_ms.values()) / latency_ms
+        notes += [*_timing_notes(step, stack, traced_share), *_fusion_notes(counter, times_ms)]
+        times_ms = {name: time_ms / traced_share for name, time_ms in times_ms.items()}
         return LayerProfile(
             device=step.work.device.name,
             latency_ms=latency_ms,

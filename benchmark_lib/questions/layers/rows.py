@@ -9,6 +9,8 @@ __all__ = ['Layer']
 from dataclasses import dataclass, replace
 from math import nan
 
+from ...data.record import Count
+
 # %% ../../../nbs/questions/layers/00_rows.ipynb #b3786ab5
 @dataclass(frozen=True, kw_only=True)
 class Layer:
@@ -27,7 +29,14 @@ class Layer:
     output_shape: str = ""
     activation_bytes: int = 0  # of its outputs
     macs_per_byte: float = nan  # total MACs over the bytes of its inputs, outputs and weights
+    weight_bytes: Count = nan  # as stored, with its buffers; older files lack these six
+    total_weight_bytes: Count = nan
+    sparsity: float = nan  # the share of its parameters that are exactly zero, if it has any
+    total_sparsity: float = nan
+    trainable_params: Count = nan
+    total_trainable_params: Count = nan
 
     def folded(self) -> "Layer":
         "The row without its children, whose figures become its own."
-        return replace(self, params=self.total_params, macs=self.total_macs, time_ms=self.total_time_ms)
+        totals = {name.removeprefix("total_"): value for name, value in vars(self).items() if name.startswith("total_")}
+        return replace(self, **totals)

@@ -69,8 +69,10 @@ def benchmark(
         raise TypeError(f"`name` must be a string, not {name!r}.")
     if device is not None and devices is not None:
         raise TypeError("Pass `devices=` or `device=`, not both.")
-    subject = Subject.of(model, sample, Options().updated(**given))
+    subject = Subject.of(model, sample, Options().updated(**given)).with_its_ranks()
     chosen = parse_metrics(metrics)
+    if subject.is_distributed and device is None and devices is None:
+        devices = subject.home().name
     targets = parse_devices(device if devices is None else devices, subject.home())
     with Progress(progress) as line:
         outcome = run_on_devices([subject], [Measure(metric) for metric in chosen], targets, subject.options, line)
@@ -83,6 +85,8 @@ def measure_one(
 ) -> Any:
     "The record of one metric or task on one device."
     subject = Subject.of(model, sample, Options().updated(**changes | {"strict": True}))
+    if isinstance(metric, Metric) and metric.name in METRICS:
+        subject = subject.with_its_ranks()
     target = subject.home() if device is None else Device.parse(device)
     task = Measure(metric) if isinstance(metric, Metric) else metric
     with Progress(subject.options.policy.progress) as line:

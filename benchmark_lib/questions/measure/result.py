@@ -10,6 +10,7 @@ __all__ = ['BenchmarkResult', 'result_of', 'encode_result', 'decode_result', 'si
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
+from math import isnan
 from typing import TYPE_CHECKING, Any
 
 from ...base.report import Report
@@ -139,7 +140,10 @@ def _frame_by_shape(result: BenchmarkResult) -> "pd.DataFrame":
         if not timings:
             timings = (ShapeTiming(shape=result.setup.get("inputs", ""), calls=speed.calls, p50_ms=speed.p50_ms),)
         rows += [{"device": device, **asdict(timing)} for timing in timings]
-    return frame_of(rows, ["device", *(spec.name for spec in fields(ShapeTiming))])
+    names = [spec.name for spec in fields(ShapeTiming)]
+    if all(isnan(row["ttft_ms"]) for row in rows):
+        names = names[: names.index("prompt_tokens")]
+    return frame_of(rows, ["device", *names])
 
 # %% ../../../nbs/questions/measure/01_result.ipynb #65a7be06
 def _filed(records: Iterable[Placed], **described: Any) -> BenchmarkResult:

@@ -12,6 +12,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from ...base.progress import Progress
 from ...data.text import FilePath
 from ...engine.metrics import Metrics, parse_metrics
 from ...options import Devices, Options, Setup, parse_devices
+from ..compare.explaining import check_explain, explained
 from ..compare.measurement import Measurement, comparison_of, report_lost
 from ..compare.result import Comparison
 from ..compare.speedups import TOLERANCE
@@ -136,7 +138,7 @@ def _ensure_each_ran_its_own(workspaces: Sequence[Workspace], changed: set[str])
     refuse_stand_ins(workspaces, changed)
 
 
-def _without_paths(side: Measurement, places: Places) -> Measurement:
+def _without_paths(text: str, places: Places) -> str:
     "A comparison is saved and posted, so its texts name no folder of this machine."
     short_forms = {
         places.copy: "",
@@ -144,14 +146,26 @@ def _without_paths(side: Measurement, places: Places) -> Measurement:
         places.copy.parent.parent: f"...{os.sep}",
         Path.home(): f"~{os.sep}",
     }
+    shown = str(text)
+    for folder, short in short_forms.items():
+        if folder.name:
+            shown = shown.replace(f"{folder}{os.sep}", short)
+    return Note(shown, text.code, text.severity, text.figure) if isinstance(text, Note) else shown
 
-    def hidden(text: str) -> str:
-        shown = str(text)
-        for folder, short in short_forms.items():
-            if folder.name:
-                shown = shown.replace(f"{folder}{os.sep}", short)
-        return Note(shown, text.code, text.severity, text.figure) if isinstance(text, Note) else shown
 
+def _explained(comparison: Comparison, sides: Sequence[Measurement], workspaces: Sequence[Workspace]) -> Comparison:
+    explanations = explained(comparison, sides).explanations
+    for workspace in workspaces:
+        workspace.raise_if_refused()
+        explanations = {
+            name: replace(one, summary=_without_paths(one.summary, workspace.places))
+            for name, one in explanations.items()
+        }
+    return replace(comparison, explanations=explanations)
+
+
+def _for_posting(side: Measurement, places: Places) -> Measurement:
+    hidden = partial(_without_paths, places=places)
     records = {
         key: replace(record, reason=hidden(record.reason), notes=tuple(map(hidden, record.notes)))
         for key, record in side.outcome.records.items()
@@ -165,6 +179,7 @@ def _compared(
     changed: set[str],
     tolerance: float,
     notes: Sequence[str],
+    explain: bool,
 ) -> Comparison:
     policy = sides[0].options.policy
     notes = list(notes)
@@ -181,12 +196,13 @@ def _compared(
         for device in base.devices:
             base, head = in_pairs(base, head, device, tolerance, progress, shared_libraries(alone)).candidates
     _ensure_each_ran_its_own(workspaces, changed)
-    sides = [_without_paths(side, own.places) for side, own in zip((base, head), workspaces, strict=True)]
+    sides = [_for_posting(side, own.places) for side, own in zip((base, head), workspaces, strict=True)]
     report_lost(sides, policy.strict)
     base_torch, head_torch = (side.outcome.environment.get("torch") for side in sides)
     if base_torch != head_torch:
         notes.append(Note(f"The base ran on torch {base_torch}, and the head on torch {head_torch}.", "other_torch"))
-    return comparison_of(sides, tolerance, notes)
+    comparison = comparison_of(sides, tolerance, notes)
+    return _explained(comparison, sides, workspaces) if explain else comparison
 
 # %% ../../../nbs/questions/revisions/12_revisions.ipynb #a2b685d8
 REVISIONS_TIME_S = 40.0
@@ -208,6 +224,7 @@ def compare_revisions(
     tolerance: float = TOLERANCE,  # the relative difference in latency that counts as none
     rtol: float | None = None,  # these two are for the outputs, as in `compare`
     atol: float | None = None,
+    explain: bool = True,  # whether to find the modules and ops that account for a difference
     metrics: Metrics = ("size", "compute", "speed", "memory"),  # speed is always among them
     devices: Devices = None,  # by default an accelerator if there is one, and otherwise the CPU
     max_time: float = REVISIONS_TIME_S,  # seconds for the timing on each device, with the starting of processes
@@ -221,6 +238,7 @@ def compare_revisions(
         )
     if options.setup.workload.arrivals is not None:
         raise ValueError("Revisions are timed call by call, in turns, which a load cannot be. Leave out `Serving`.")
+    check_explain(explain, options)
     chosen = parse_metrics(["speed", *parse_metrics(metrics)])
     targets = parse_devices(devices)[:1] if devices is None else parse_devices(devices)
     tolerance = check_positive("tolerance", tolerance)
@@ -242,7 +260,7 @@ def compare_revisions(
                 prepare_in(workspace, prepare, python)
             side = Side(workspace.label, redirect_of(workspace), spec, sample, options, threads)
             sides.append(Measurement(name, side, chosen, targets, python))
-        return _compared(sides, workspaces, changed, tolerance, [which, *notes])
+        return _compared(sides, workspaces, changed, tolerance, [which, *notes], explain)
 
 
 lists_options(compare_revisions, but=["isolate"])

@@ -135,7 +135,7 @@ def _kinds_of_opening(flags: int) -> list[Kind]:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or not _listeners:
+    if not _listeners or event not in _EVENTS:  # in this order, since both become None while Python exits
         return
     frame = sys._getframe().f_back
     if event in ("os.remove", "os.rmdir") and arguments[1] != -1:

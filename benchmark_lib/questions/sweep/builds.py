@@ -37,10 +37,11 @@ def at_batch_size(subject: Subject, old: int, batch_size: int, dim: int = 0) -> 
 
     def at_size(sample: Inputs) -> Inputs:
         own = subject.options.setup.batch_size or find_batch_size(sample, dim)  # a loader's last batch is smaller
-        return map_inputs(partial(resized, old=own, new=batch_size, dim=dim), sample)
+        targets = map_tensors(partial(target_at_size, own=own), sample.targets)
+        return map_inputs(partial(resized, old=own, new=batch_size, dim=dim), sample).with_targets(*targets)
 
-    def target_at_size(target: Tensor) -> Tensor:
-        return resized(target, old, batch_size, min(dim, target.dim() - 1)) if target.dim() else target
+    def target_at_size(target: Tensor, own: int = old) -> Tensor:
+        return resized(target, own, batch_size, min(dim, target.dim() - 1)) if target.dim() else target
 
     workload = subject.options.setup.workload
     if isinstance(workload, Training):
@@ -51,7 +52,7 @@ def at_batch_size(subject: Subject, old: int, batch_size: int, dim: int = 0) -> 
 
 def with_threads(subject: Subject, threads: int) -> Candidate:
     "The subject on that many threads."
-    return Candidate(subject.model, subject.data or subject.inputs, threads=threads)
+    return Candidate(subject.model, subject.given, threads=threads)
 
 # %% ../../../nbs/questions/sweep/06_builds.ipynb #fb2b7212
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +102,10 @@ def _batch_dim(subject: Subject, devices: Sequence[Device]) -> int:
 # %% ../../../nbs/questions/sweep/06_builds.ipynb #67fcb3f4
 def resizer(subject: Subject, devices: Sequence[Device] = ()) -> Callable[..., Candidate]:
     "A function that gives the subject at any `batch_size`. The model is asked on the first of `devices` that is here."
+    if subject.stream:
+        raise ValueError(
+            "A `Stream` cannot be resized. Pass `Samples`, or use `sweep` to build a loader for each size."
+        )
     arguments = (subject.inputs.args, subject.inputs.kwargs)
     if any(isinstance(part, PackedSequence) for part in reachable(arguments)):
         raise ValueError("A PackedSequence cannot be resized. Use `sweep` with a `build` that packs each batch.")

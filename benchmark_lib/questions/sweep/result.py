@@ -14,9 +14,11 @@ from ...base.report import Report
 from ...data.limits import Violation, checked_limits, violations
 from ...data.table import column
 from ..measure.result import BenchmarkResult, axes_of, by_coverage, decode_result, encode_result
+from .fit_plot import plot_fit
 from .plot import plot_sweep
-from .table import summarize_sweep
-from ...views.exportable import Exportable, frame_of
+from .table import study_of, summarize_sweep
+from ...views.exportable import Tabulated, frame_of
+from ...views.study import Study
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -57,7 +59,7 @@ def _best(results: list[BenchmarkResult], key: str, limits: dict[str, float]) ->
 
 # %% ../../../nbs/questions/sweep/13_result.ipynb #d41de1d2
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Sweep(Exportable):
+class Sweep(Tabulated):
     "What `sweep` found, in the grid's order. Each result's `point` holds its values on the axes."
 
     results: list[BenchmarkResult]
@@ -86,8 +88,13 @@ class Sweep(Exportable):
         self,
         x: str | None = None,  # an axis; by default the numeric one with the most values
         y: str | None = None,  # a flat key; by default the median latency, with a panel for each device
+        limits: Mapping[str, float] | None = None,  # by flat key, for a grid that shows which points fit
     ) -> "Figure":
-        "A line for each combination of the other axes, with its interval."
+        "A line for each combination of the other axes, with its interval. With `limits`, a cell for each point."
+        if limits:
+            if y:
+                raise TypeError("With `limits`, the cells show the figure of the first limit. Leave out `y`.")
+            return plot_fit(self.results, x, checked_limits(limits))
         return plot_sweep(self.results, x, [y] if y else _usual_keys(self.results, "p50_ms"))
 
     def _figures(self) -> list[Any]:
@@ -95,6 +102,9 @@ class Sweep(Exportable):
 
     def _results(self) -> list[Any]:
         return self.results
+
+    def _study(self) -> Study:
+        return study_of(self.results)
 
     def _report(self) -> Report:
         return summarize_sweep(self.results)

@@ -9,18 +9,20 @@ __all__ = ['Case', 'Technique', 'Variant', 'subject_for']
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-from ...data.recipe import Recipe
+from ...data.recipe import Calibration, Recipe
 from ...devices.device import CPU, Device
 from ...engine.subject import Subject
 from ...model.inputs import Inputs
 from ...model.reach import named_modules
 from ...options import Setup
 from ..diagnose.result import Diagnosis
-from ...runtimes.recipes import backend_of, split_recipe
+from ...runtimes.as_applied import split_recipe
+from ...runtimes.recipes import backend_of
+from ...runtimes.workshop import Workshop
 from ...workloads.work import Forward
 
 # %% ../../../nbs/questions/tune/00_variant.ipynb #76170c89
@@ -33,6 +35,8 @@ class Case:
     device: Device = CPU
     setup: Setup = Setup()
     diagnosis: Diagnosis | None = None
+    dynamic: dict[str, list[int]] = field(default_factory=dict)  # the dimensions that must stay free
+    call: str = ""  # if the model is a part of a pipeline, the outline of its arguments
 
     def share(self, ops: str = ".*", bound: str = ".*") -> float:
         "The share of the time in the ops whose names and bounds match those patterns, or a half if that is not known."
@@ -46,6 +50,9 @@ class Case:
         return any(name and type(module) is nn.Linear for name, module in named_modules(self.model).items())
 
 # %% ../../../nbs/questions/tune/00_variant.ipynb #c0c9acbc
+_SLOW_S = 15  # the least that a trial of a compiler takes
+
+
 class Technique(ABC):
     "One way to make a model faster."
 
@@ -53,12 +60,18 @@ class Technique(ABC):
     settles: tuple[str, ...]  # such as "layout", "precision" or "runtime"
     least_s: float = 2  # that a trial of it takes
     rounds_to: str | None = None
+    calibrates: bool = False
     hides_memory: bool = False  # from torch's allocator
 
     @property
     def is_runtime(self) -> bool:
         "Whether it comes last."
         return "runtime" in self.settles
+
+    @property
+    def is_slow(self) -> bool:
+        "Whether it compiles, which can take minutes."
+        return self.least_s >= _SLOW_S
 
     @abstractmethod
     def added_to(self, recipe: Recipe, case: Case) -> Recipe:
@@ -81,6 +94,7 @@ class Variant:
 
     techniques: tuple[Technique, ...] = ()
     float_layers: tuple[str, ...] = ()  # that INT8 must leave alone
+    calibration: Calibration | None = None
 
     @property
     def name(self) -> str:
@@ -92,6 +106,27 @@ class Variant:
             return f"{name}, {len(self.float_layers)} layers in float"
         return name
 
+    @property
+    def rounds_to(self) -> str | None:
+        "The precision that it lowers the model to, if it does."
+        return next((technique.rounds_to for technique in self.techniques if technique.rounds_to), None)
+
+    @property
+    def calibrates(self) -> bool:
+        "Whether it needs a calibration."
+        return any(technique.calibrates for technique in self.techniques)
+
+    @property
+    def least_s(self) -> float:
+        "That a trial of it takes."
+        return max(technique.least_s for technique in self.techniques)
+
+    def without_conversions(self) -> "Variant | None":
+        "Its runtime alone, if that is on top of a changed module."
+        *before, last = self.techniques
+        kept = [technique for technique in before if "threads" in technique.settles]
+        return replace(self, techniques=(*kept, last)) if last.is_runtime and kept != before else None
+
     def takes(self, technique: Technique) -> bool:
         "Whether that technique can be added."
         settled = {aspect for own in self.techniques for aspect in own.settles}
@@ -99,7 +134,13 @@ class Variant:
 
     def recipe(self, case: Case) -> Recipe:
         "How to make it."
-        recipe = Recipe(float_layers=self.float_layers, device=case.device.name, threads=case.setup.threads)
+        recipe = Recipe(
+            float_layers=self.float_layers,
+            calibration=self.calibration,
+            device=case.device.name,
+            threads=case.setup.threads,
+            call=case.call,
+        )
         for technique in self.techniques:
             recipe = technique.added_to(recipe, case)
         return recipe
@@ -109,7 +150,7 @@ class Variant:
         return backend_of(self.recipe(case)).imports
 
 
-def subject_for(recipe: Recipe, original: Subject) -> Subject:
+def subject_for(recipe: Recipe, original: Subject, workshop: Workshop) -> Subject:
     "A converted copy of the original, under the recipe's backend. A conversion may crash, so call this in a worker."
-    model, backend = split_recipe(recipe, original.model)
+    model, backend = split_recipe(recipe, original.model, workshop)
     return replace(original, model=model, options=original.options.updated(backend=backend, threads=recipe.threads))
