@@ -17,9 +17,11 @@ from ..core import is_quantized
 from ..data.judgements import NOTHING_TO_COMPARE, Agreement
 from ..devices.tf32 import float32_rounding
 from .reasons import is_out_of_memory
+from ..model.agreement import agreement_of
+from ..model.answers import same_answers
 from ..model.inputs import Inputs, map_inputs
 from ..model.model_file import ModelFile, precision_of_file
-from ..model.outputs import DEFAULT_RTOL, agreement_of, outputs_of, same_answers
+from ..model.outputs import DEFAULT_RTOL, outputs_of
 from ..model.reach import reachable_tensors
 from ..runtimes.backend import Backend
 from ..runtimes.parts import tuned_parts

@@ -21,7 +21,8 @@ import benchmark_lib as bl
 from benchmark_lib.devices.device import Device
 from benchmark_lib.devices.memory import allocator_of
 from benchmark_lib.extend import Backend
-from benchmark_lib.model.outputs import agreement_of, outputs_of
+from benchmark_lib.model.agreement import agreement_of
+from benchmark_lib.model.outputs import outputs_of
 from benchmark_lib.questions.diagnose.rows import OUTSIDE, UNSEEN
 
 pytestmark = pytest.mark.gpu

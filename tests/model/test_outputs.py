@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 import benchmark_lib as bl
 from benchmark_lib.base.notes import code_of
 from benchmark_lib.model import digests, outputs
-from benchmark_lib.model.outputs import Outputs, agreement_of, outputs_of, same_answers
+from benchmark_lib.model.agreement import agreement_of
+from benchmark_lib.model.answers import same_answers
+from benchmark_lib.model.outputs import Outputs, outputs_of
 
 LOGITS = torch.randn(3, 20, 1001, generator=torch.Generator().manual_seed(0))
 CROWD = 2**15  # so many samples leave room for 2,048 elements, and blocks of 176

@@ -20,7 +20,7 @@ from ...engine.failures import report_failures
 from ...engine.outcome import Key, Outcome, key_of
 from ...engine.subject import Subject
 from ...engine.tasks import Answer, Measure, Task
-from ...model.outputs import same_answers
+from ...model.answers import same_answers
 from ...options import Options
 from ...profilers.speed import Speed
 from .result import Comparison

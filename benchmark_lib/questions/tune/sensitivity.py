@@ -18,8 +18,9 @@ from ...data.recipe import Recipe
 from ...data.record import Record
 from ...engine.session import Session
 from ...engine.tasks import Task
+from ...model.agreement import agreement_of
 from ...model.inputs import Inputs
-from ...model.outputs import agreement_of, outputs_of
+from ...model.outputs import outputs_of
 from ...model.patching import attributes_replaced
 from ...model.reach import named_modules
 from .techniques import named_inputs
