@@ -22,6 +22,7 @@ from ...engine.job import Subjects
 from ...engine.retrained import Retrained
 from ...engine.subject import Subject
 from ...engine.tasks import Measure
+from ...model.private.products import has_native_bf16
 from ...profilers.memory import Memory
 from .result import Diagnosis
 from .rows import totals
@@ -61,6 +62,7 @@ def _changes(subject: Subject, device: Device) -> dict[str, Subjects]:
 
 # %% ../../../nbs/questions/diagnose/15_savings.ipynb #2622e246
 _LEAST_SAVING = 0.02  # of the peak
+_EMULATED = Note("This processor has no bf16 instructions, so autocast would make the step slower.", "emulated_bf16")
 _IN_WORDS = {
     "checkpointing": "Checkpointing",
     "bf16": "Autocast to bf16",
@@ -108,4 +110,6 @@ def with_savings(found: Diagnosis, subject: Subject, device: Device, limit_mib: 
     sentences = [_on_change(name, record, own.peak_mib, limit_mib) for name, record in peaks.items()]
     text = f"The peak of {format_mib(own.peak_mib)} is over {limit}. {' '.join(sentences) or _on_own_step(found)}"
     savings_mib = {name: own.peak_mib - record.peak_mib for name, record in peaks.items() if record.status == "ok"}
+    if "bf16" in savings_mib and device.kind == "cpu" and not has_native_bf16():
+        found = replace(found, notes=(*found.notes, _EMULATED))
     return replace(found, savings_mib=savings_mib, findings=(Note(text, "over_memory_limit"), *found.findings))
