@@ -1,8 +1,10 @@
+import random
 import signal
 import subprocess
 import sys
 import textwrap
 
+import numpy as np
 import pytest
 import torch
 import zoo
@@ -12,7 +14,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def seed():
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
+
+
+def pytest_collectstart():
+    seed()  # for the samples that a file draws as it is imported
+
+
 def pytest_runtest_setup(item):
+    seed()  # so that a test draws the same whichever tests ran before it
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 
