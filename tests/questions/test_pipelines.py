@@ -85,6 +85,7 @@ def exported():
     with pytest.MonkeyPatch.context() as monkeypatch:
         try_only(monkeypatch, Export(bl.OnnxRuntime))
         pipeline = Retriever(wait_s=0.001)
+        pipeline.encoder.wait_s = 0.02  # so that a short race shows the gain beside other tests too
         return pipeline, bl.tune(pipeline, bl.Samples(TEXTS), parts="encoder", threads=1, isolate=False)
 
 
@@ -113,6 +114,13 @@ def test_a_saved_decision_has_the_parts_and_its_code_makes_them(exported, tmp_pa
     exec(decision.code, scope)
     np.testing.assert_allclose(scope["model"].encode("a text"), pipeline.encode("a text"), atol=1e-5)
     assert scope["model"].encoder.forward.calls == 1
+
+
+def test_a_pipeline_that_stays_as_it_is_keeps_its_methods(monkeypatch):
+    try_only(monkeypatch)
+    pipeline = quick_reference()
+    decision = bl.tune(pipeline, bl.Samples(TEXTS), threads=torch.get_num_threads() + 1, isolate=False)
+    assert decision.name == "original" and type(decision.apply(pipeline)) is Retriever
 
 
 def test_a_part_that_spoils_the_score_is_left_alone(monkeypatch):

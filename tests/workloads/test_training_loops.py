@@ -27,12 +27,14 @@ from benchmark_lib import (
 )
 from benchmark_lib.base.notes import code_of
 from benchmark_lib.base.progress import Progress
+from benchmark_lib.data.judgements import Speedup
 from benchmark_lib.data.recipe import LoopRecipe, Recipe
 from benchmark_lib.devices.device import CPU
 from benchmark_lib.engine import retrained
 from benchmark_lib.engine.subject import Subject
 from benchmark_lib.options import Options
 from benchmark_lib.questions.tune.following import Follow
+from benchmark_lib.questions.tune.loop_trials import LoopTrials
 from benchmark_lib.runner import run_on_devices
 
 X = torch.randn(8, 16, generator=torch.Generator().manual_seed(0))
@@ -284,12 +286,15 @@ def test_a_custom_step_that_is_only_a_model_is_told_so():
     assert "no_backward" in codes(measure_speed(nn.Linear(16, 2), X, workload=CustomStep(), **QUICK))
 
 
-def test_diagnose_measures_what_each_change_would_save():
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_diagnose_measures_what_each_change_would_save(has_bf16, monkeypatch):
+    monkeypatch.setattr("benchmark_lib.questions.diagnose.savings.has_native_bf16", lambda: has_bf16)
     model, x = blocks(64, 6), torch.ones(2048, 64)
     found = diagnose(model, x, workload=Training(), max_time=0.1, limits={"memory_cpu_peak_mib": 8})
     assert found.findings[0].code == "over_memory_limit" and list(found.parts_ms) == ["forward", "backward", "update"]
     assert found.savings_mib["checkpointing"] > found.peak_mib / 3 and found.savings_mib["bf16"] > found.peak_mib / 5
     assert abs(found.savings_mib["Adafactor"]) < 0.3
+    assert ("emulated_bf16" in codes(found)) != has_bf16
 
 
 def follows(model, training, **loop):
@@ -352,6 +357,24 @@ def test_tune_gives_a_slow_loader_workers(no_compiler):
     assert decision.recipe.loop.loader["num_workers"] > 1 and "num_workers=" in decision.code
 
 
+@pytest.mark.parametrize(
+    ("verdict", "name"), [("inconclusive", "fused optimizer"), ("faster", "bf16 + fused optimizer")]
+)
+def test_autocast_stays_only_for_a_gain_that_was_shown(verdict, name, no_compiler, monkeypatch):
+    def as_told(trials, variant, timing_s, time_s):
+        raced.append(variant.name)
+        speedup = Speedup(value=1.1, low=1.05 if verdict == "faster" else 0.9, high=1.2, verdict=verdict)
+        if variant.loop.is_fused:
+            speedup = Speedup(value=2.0, low=1.9, high=2.1, verdict="faster")
+        return timed(trials, variant, 0.01, time_s).with_speedup(CPU, speedup)
+
+    raced, timed = [], LoopTrials._timed
+    monkeypatch.setattr(LoopTrials, "_timed", as_told)
+    monkeypatch.setattr("benchmark_lib.questions.tune.loop_techniques.has_native_bf16", lambda: True)
+    assert tune(blocks(), X, workload=Training(), isolate=False, threads=1).name == name
+    assert raced.count("bf16") == (1 if verdict == "faster" else 2) and raced[-2:] == [name, name]
+
+
 def test_tune_refuses_what_it_cannot_change():
     with pytest.raises(ValueError, match="Training"):
         tune(Trainer(True).step, BATCH, workload=CustomStep())
@@ -396,6 +419,7 @@ class QuickerChannelsLast(nn.Conv2d):
 
 def test_a_stream_keeps_a_gain_that_only_a_race_can_show(no_compiler):
     stream = Stream(DataLoader(torch.randn(4000, 3, 4, 4), 2))
-    decision = tune(QuickerChannelsLast(3, 4, 3), stream, workload=Training(optimizer=torch.optim.RMSprop))
+    training = Training(optimizer=torch.optim.RMSprop)
+    decision = tune(QuickerChannelsLast(3, 4, 3), stream, workload=training, threads=1)
     assert "channels-last" in decision.name
     assert "raced_step" in map(code_of, decision.notes)

@@ -56,18 +56,30 @@ class _Climb:
             return False
         if self.breaks_a_limit(variant) != self.breaks_a_limit(self.best):
             return self.breaks_a_limit(self.best)
-        ranking = Ranking(trials.comparison(), trials.requirements.by, trials.device.name)
+        ranking = self._ranking()
         best = ranking.cost(self.best.name)
         return ranking.cost(variant.name) < best - _LEAST_GAIN * abs(best)
+
+    def _ranking(self) -> Ranking:
+        return Ranking(self.trials.comparison(), self.trials.requirements.by, self.trials.device.name)
+
+    def _rounds_for_nothing(self, variant: LoopVariant) -> bool:
+        "Whether it brings in autocast for a gain that even a long race does not show."
+        if variant.loop.autocast == self.best.loop.autocast or self.breaks_a_limit(self.best):
+            return False
+        if not self._ranking().beats(variant.name, self.best.name):
+            self.trials.time_again(variant.name)
+        return not self._ranking().beats(variant.name, self.best.name)
 
     def attempt(self, variant: LoopVariant, is_same_model: bool = False, least_s: float = 0.0) -> bool:
         "Time it, and keep it if it is better and follows the original. Say whether it may still be worth building on."
         trials = self.trials
-        if trials.time_left_s() < max(_TRIALS_OF_TIME * trials.longest_s, least_s):
+        room_s = trials.time_left_s() if trials.subject.stream else trials.room_s(self.best.name)
+        if room_s < max(_TRIALS_OF_TIME * trials.longest_s, least_s):
             self.not_tried[variant.names[-1]] = NO_TIME
             return False
-        trials.time(variant)
-        if not self._is_better(variant):
+        trials.time(variant, room_s)
+        if not self._is_better(variant) or self._rounds_for_nothing(variant):
             return trials.speedup(variant.name) > 0
         if is_same_model:
             trials.vouch(variant.name, trials.done[self.best.name].agreement)
@@ -122,6 +134,8 @@ def _tune_the_step(climb: _Climb) -> None:
     if "compile" not in blocked:
         climb.attempt(climb.best.with_technique("compile"), least_s=2 * Compiled.least_s)
     climb.not_tried |= blocked
+    if climb.best.names:
+        trials.time_again(climb.best.name)  # since the best of several trials is partly lucky
 
 # %% ../../../nbs/questions/tune/20_loop_search.ipynb #1a04eae7
 def speedup_with_waits(raced: Speedup, original_share: float, variant_share: float) -> Speedup:
@@ -179,6 +193,7 @@ def _on_first_batches(trials: LoopTrials) -> LoopTrials:
         deadline_s=trials.deadline_s - spared_s,
         variants={},
         done={},
+        took_s={},
     )
 
 
@@ -232,9 +247,7 @@ def _tune_with_stream(climb: _Climb) -> list[Note]:
     _tune_the_step(inner)
     notes: list[Note] = []
     if inner.best.names:
-        if resident.time_left_s() > resident.longest_s:
-            resident.time(inner.best)  # since the best of several trials is partly lucky
-        trials.time(inner.best)
+        trials.time(inner.best, trials.time_left_s())
         notes += _settle_by_race(trials, resident, inner.best.name)
         trials.vouch(inner.best.name, resident.done[inner.best.name].agreement)
         if trials.speedup(inner.best.name) > 0:
@@ -267,8 +280,6 @@ def tune_loop(trials: LoopTrials) -> Decision:
         notes = _tune_with_stream(climb)
     else:
         _tune_the_step(climb)
-        if climb.best.names and trials.time_left_s() > trials.longest_s:
-            trials.time(climb.best)  # since the best of several trials is partly lucky
     decision = _decided(trials)
     decision = replace(decision, not_tried=climb.not_tried, notes=(*decision.notes, *notes))
     if decision.name == original.name and NO_TIME in climb.not_tried.values():

@@ -25,6 +25,7 @@ from ..compare.requirements import Requirements
 from ..compare.result import Comparison
 from ..compare.schedules import interleaved, shared_job
 from ..compare.speedups import OF_BASELINE, TOLERANCE, speedup_apart
+from ..compare.turns import time_needed_s
 from .following import Follow
 from .loop_techniques import LoopVariant
 from .trial import blaming_max_time, raise_if_lost, timeout_within
@@ -35,7 +36,8 @@ _UNCHECKED = Agreement(status="skipped", reason=Note("The search did not need to
 _ITS_OWN = Agreement(agrees=True, relative_error=0.0)
 _STEPS_IN_RACE = 8  # of each
 _RACE_S = (1.5, 20.0)
-_MOST_OF_TIME_LEFT = 0.05  # for one race, so that a short search still tries several variants
+_MOST_OF_TIME_LEFT = 0.05  # for a short race, so that a short search still tries several variants
+_LONG_RACE_SHARE = 0.5  # of the time that is left beyond a trial's own, at most
 
 
 @dataclass
@@ -51,7 +53,8 @@ class LoopTrials:
     steps: int | None = None  # timed, if a limit on a percentile needs so many
     variants: dict[str, LoopVariant] = field(default_factory=dict)
     done: dict[str, Measurement] = field(default_factory=dict)
-    longest_s: float = 0.0  # that a trial or a check has taken
+    took_s: dict[str, float] = field(default_factory=dict)  # by each variant's first trial
+    longest_s: float = 0.0  # that a first trial has taken
 
     @property
     def original(self) -> Measurement:
@@ -62,13 +65,25 @@ class LoopTrials:
         "Until jobs are stopped."
         return self.deadline_s - time.monotonic()
 
-    def _timing_s(self) -> float:
-        step_s = self.original.speed_on(self.device).mean_ms / 1e3 if self.done else 0
-        wanted_s = min(2 * _STEPS_IN_RACE * step_s, _MOST_OF_TIME_LEFT * self.time_left_s(), _RACE_S[1])
-        return float(max(wanted_s, _RACE_S[0]))
+    def _step_s(self) -> float:
+        return float(self.original.speed_on(self.device).mean_ms) / 1e3 if self.done else 0
 
-    def _measurement(self, variant: LoopVariant) -> Measurement:
-        options = self.subject.options.updated(max_time=self._timing_s(), steps=self.steps)
+    def _short_race_s(self) -> float:
+        wanted_s = min(2 * _STEPS_IN_RACE * self._step_s(), _MOST_OF_TIME_LEFT * self.time_left_s(), _RACE_S[1])
+        return max(wanted_s, _RACE_S[0])
+
+    def _long_race_s(self, name: str) -> float:
+        spare_s = _LONG_RACE_SHARE * (self.time_left_s() - self.took_s[name])
+        return max(min(time_needed_s([self._step_s()] * 2), spare_s, _RACE_S[1]), self._short_race_s())
+
+    def room_s(self, best: str) -> float:
+        "How long the next trial may take, and leave time to race that variant again."
+        if best == self.original.name:
+            return self.time_left_s()
+        return self.time_left_s() - self.took_s[best] - self._long_race_s(best)
+
+    def _measurement(self, variant: LoopVariant, timing_s: float) -> Measurement:
+        options = self.subject.options.updated(max_time=timing_s, steps=self.steps)
         subject = Retrained(self.subject, variant.recipe, options)
         return Measurement(variant.name, subject, self.metrics, [self.device], agreement=_UNCHECKED)
 
@@ -79,14 +94,13 @@ class LoopTrials:
             outcome = outcome.with_setup(backend=candidate.name)
         return replace(candidate, outcome=blaming_max_time(outcome, self.subject, timeout_s))
 
-    def _raced(self, candidate: Measurement) -> Measurement:
+    def _raced(self, candidate: Measurement, race_s: float, timeout_s: float | None) -> Measurement:
         others = [Measure(metric) for metric in self.metrics if metric.name != Speed.name]
         outcome = replace(self.original.outcome, records={}).with_setup(backend=candidate.name)
         pair = [
-            self.original.with_options(max_time=self._timing_s()),
+            self.original.with_options(max_time=race_s),
             replace(candidate, outcome=outcome, pending=[Ready(), *others]),
         ]
-        timeout_s = timeout_within(self.subject, self.time_left_s())
         timed = interleaved(pair, self.device, Race(TOLERANCE), self.progress, timeout_s)
         raced = timed.candidates[1]
         if timed.failure and not raced.runs_on(self.device):
@@ -96,31 +110,39 @@ class LoopTrials:
     def start(self, original: LoopVariant) -> None:
         "Measure the original. Raise if it does not run, since then there is nothing to hold a variant to."
         own_timeout_s = self.subject.options.policy.timeout  # and no other, since without it there is no decision
-        found = self._alone(self._measurement(original), [*map(Measure, self.metrics)], own_timeout_s)
+        candidate = self._measurement(original, self._short_race_s())
+        found = self._alone(candidate, [*map(Measure, self.metrics)], own_timeout_s)
         raise_if_lost(found.outcome, [Measure(Speed())], self.device)
         self.variants[original.name] = original
         self.done[original.name] = replace(found, agreement=_ITS_OWN).with_speedup(self.device, OF_BASELINE)
-        self.longest_s = 2 * self._timing_s()  # this job's own length may be mostly the start of the server
+        self.longest_s = 2 * self._short_race_s()  # this job's own length may be mostly the start of the server
 
-    def time(self, variant: LoopVariant) -> None:
-        "Measure a variant beside the original. If it has been checked before, that still holds."
+    def _timed(self, variant: LoopVariant, timing_s: float, time_s: float) -> Measurement:
+        candidate = self._measurement(variant, timing_s)
+        timeout_s = timeout_within(self.subject, time_s)
+        if not self.subject.stream:
+            return self._raced(candidate, timing_s, timeout_s)
+        found = self._alone(candidate, [*map(Measure, self.metrics)], timeout_s)
+        if not found.runs_on(self.device):
+            return found
+        speeds = [one.speed_on(self.device) for one in (self.original, found)]
+        return found.with_speedup(self.device, speedup_apart(speeds[0], speeds[1], TOLERANCE))
+
+    def time(self, variant: LoopVariant, time_s: float) -> None:
+        "Measure a variant beside the original. A worker is stopped after `time_s`."
         started_s = time.monotonic()
-        candidate = self._measurement(variant)
-        if earlier := self.done.get(variant.name):
-            candidate = replace(candidate, agreement=earlier.agreement)
-        if self.subject.stream:
-            found = self._alone(
-                candidate, [*map(Measure, self.metrics)], timeout_within(self.subject, self.time_left_s())
-            )
-            if found.runs_on(self.device):
-                speeds = [one.speed_on(self.device) for one in (self.original, found)]
-                found = found.with_speedup(self.device, speedup_apart(speeds[0], speeds[1], TOLERANCE))
-        else:
-            found = self._raced(candidate)
-        if found.runs_on(self.device) or not earlier:
-            self.variants[variant.name] = variant
-            self.done[variant.name] = found
-        self.longest_s = max(self.longest_s, time.monotonic() - started_s)
+        self.variants[variant.name] = variant
+        self.done[variant.name] = self._timed(variant, self._short_race_s(), time_s)
+        self.took_s[variant.name] = time.monotonic() - started_s
+        self.longest_s = max(self.longest_s, self.took_s[variant.name])
+
+    def time_again(self, name: str) -> None:
+        "Give it a long race, if there is time. Any check of it still holds."
+        if self.time_left_s() <= self.took_s[name]:
+            return
+        found = self._timed(self.variants[name], self._long_race_s(name), self.time_left_s())
+        if found.runs_on(self.device):
+            self.done[name] = replace(found, agreement=self.done[name].agreement)
 
     def check(self, name: str) -> None:
         "Hold its losses and gradients to the original's."

@@ -120,11 +120,16 @@ class Pipeline(Ladders):
     parts: dict[str, PartTuning] = field(default_factory=dict)
     failed: list[Combination] = field(default_factory=list)
 
+    def changes_only_parts(self) -> bool:
+        "Whether the model itself must stay the kind of thing that it is."
+        case = self.search.trials.case
+        is_object = not isinstance(case.model, nn.Module | FunctionType | MethodType | partial)
+        return bool(self.named.parts) or (is_object and _may_have_parts(case))
+
     def for_the_whole(self, techniques: Sequence[Technique]) -> Sequence[Technique]:
         "Those that are tried on the model itself."
         case = self.search.trials.case
-        is_object = not isinstance(case.model, nn.Module | FunctionType | MethodType | partial)
-        if not self.named.parts and not (is_object and _may_have_parts(case)):
+        if not self.changes_only_parts():
             return techniques
         if not self.named.parts:
             self.search.not_tried |= {one.name: one.obstacle(case) or _LOSES_METHODS for one in techniques}

@@ -209,6 +209,8 @@ def _decision_of(pipeline: Pipeline) -> Decision:
     if decision.name is None:
         return decision
     recipe = trials.done[decision.name].variant.recipe(trials.case)
+    if decision.name == ORIGINAL and pipeline.changes_only_parts():
+        recipe = replace(recipe, threads=None)  # which are for parts, and would hide the pipeline in a function
     measured = _measured(trials.workshop, recipe)
     original = original_of(trials.case.model, measured)
     return replace(decision, recipe=recipe, code=recipe_code(recipe), measured=measured, original=original)
