@@ -134,6 +134,13 @@ def layers() -> None:
         row(label, f"{ratio:.0%}", target("90% to 110%", abs(ratio - 1) <= 0.1))
 
 
+def equal_layers() -> None:
+    header("Five equal layers of 10 µs", "The first one's share", "Due")
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(5)))
+    times_ms = bl.diagnose(model, torch.ones(8, 64), threads=1).ops.query("module != ''").groupby("module")["time_ms"]
+    row("`diagnose`", f"{times_ms.sum()['0'] / times_ms.sum().sum():.0%}", "20%")
+
+
 def busy() -> None:
     header("Busy processes", "GFLOP/s", "Findings")
     model = torchvision.models.resnet18().eval()
@@ -150,6 +157,6 @@ def busy() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (busy, slowdowns, backends, layers)}
+    parts = {part.__name__: part for part in (busy, slowdowns, backends, layers, equal_layers)}
     for name in sys.argv[1:] or parts:
         parts[name]()

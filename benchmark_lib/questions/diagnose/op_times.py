@@ -31,6 +31,8 @@ _MOST_TURNS = 30
 _TURN_S = 0.005  # of plain calls, so that the clock's grain does not matter
 _BACKEND_TURN_S = 0.03  # since its threads have slept, and take some calls to come back to speed
 _CALLS_OF_A_BACKEND = 5  # under watch in each turn, for the same reason
+_TINY_MS = 1  # a shorter call's first ops would be charged for the 40 µs that our own cold code takes
+_CALLS_OF_A_TINY_MODEL = 11  # in a row, so that the median one is warm
 _COLD_MS = 50  # a shorter call is slowed by the caches that other work has emptied
 
 
@@ -68,7 +70,11 @@ def _after_other_threads(step: Step) -> None:
 
 
 def _watched_turn(watch: Watch, latency_ms: float) -> None:
-    calls = _CALLS_OF_A_BACKEND if latency_ms < _COLD_MS and not watch.is_eager else 1
+    calls = 1
+    if latency_ms < _COLD_MS and not watch.is_eager:
+        calls = _CALLS_OF_A_BACKEND
+    elif latency_ms < _TINY_MS:
+        calls = _CALLS_OF_A_TINY_MODEL
     for _ in range(calls):
         watch.call()
 
