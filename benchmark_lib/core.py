@@ -19,8 +19,9 @@ from .base.errors import UnsupportedDeviceError
 from .base.notes import Note
 from .devices.device import Device
 from .devices.device import available_devices as available_devices
+from .model.naming import named_modules
 from .model.private.torchscript import graph_nodes, is_script
-from .model.reach import attributes_of, named_modules, reachable, root_modules
+from .model.reach import attributes_of, reachable, root_modules
 from .model.storages import is_shard
 from .model.weights import is_packed
 

@@ -22,9 +22,9 @@ from ..devices.queue import to_completion
 from .verification import rehearsing
 from ..model.feeding import Feed
 from ..model.inputs import Inputs
+from ..model.naming import compiled_parts
 from ..model.outputs import has_non_finite
 from ..model.private.names import dynamo_counts
-from ..model.reach import compiled_parts
 from ..ops.driving import full_batches
 from ..runtimes.backend import Artifact, Target
 from ..runtimes.compiled import CompilerWatch

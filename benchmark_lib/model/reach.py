@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['globals_named', 'imported_names', 'imported_user_modules', 'captured', 'attributes_of', 'slots_of', 'holds_tensors',
            'is_cached_function', 'function_of', 'reachable', 'reachable_tensors', 'root_modules',
-           'count_parameter_tensors', 'name_of_model', 'named_modules', 'compiled_parts']
+           'count_parameter_tensors', 'name_of_model']
 
 # %% ../../nbs/model/00_reach.ipynb #c52b23e8
 import dis
@@ -24,7 +24,7 @@ from weakref import ProxyTypes
 from torch import Tensor, nn
 
 from ..base.origins import is_user_function, is_user_module
-from .private.names import forward_hooks, is_compiled, layer_table, tensor_tables
+from .private.names import forward_hooks, layer_table, tensor_tables
 from .private.torchscript import is_script, script_attributes, script_method_owner
 
 # %% ../../nbs/model/00_reach.ipynb #c576af58
@@ -253,23 +253,3 @@ def count_parameter_tensors(model: object) -> int:
 def name_of_model(model: object) -> str:
     "The name of a function, or of a module's class from before it was scripted."
     return str(getattr(model, "original_name", None) or getattr(model, "__name__", type(model).__name__))
-
-
-def named_modules(model: object) -> dict[str, nn.Module]:
-    "Every module of `model` by its dotted name. A shared module has the first of its names."
-    roots = root_modules(model)
-    if not roots:
-        return {}
-    top = roots[0] if len(roots) == 1 else nn.ModuleList(roots)
-    return dict(top.named_modules())
-
-
-def compiled_parts(model: object) -> tuple[str, ...]:
-    "The names of the modules that the user compiled. The empty name also stands for a compiled function that it calls."
-    modules = named_modules(model)
-    # A script module may have no `forward`.
-    names = [name for name, one in modules.items() if is_compiled(one) or is_compiled(getattr(one, "forward", None))]
-    functions = (value for value in reachable(model) if isinstance(value, FunctionType))
-    if is_compiled(model) or (not names and any(map(is_compiled, functions))):
-        return ("",)
-    return tuple(names)

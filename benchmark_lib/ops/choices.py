@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..model.reach import named_modules
+from ..model.naming import named_modules
 from ..step.trace import Op
 
 # %% ../../nbs/ops/03_choices.ipynb #e572e411

@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..model.inputs import tensors_in
+from ..model.naming import named_modules
 from ..model.outputs import caches_in
-from ..model.reach import attributes_of, named_modules, reachable_tensors
+from ..model.reach import attributes_of, reachable_tensors
 from ..model.storages import Tally, plain_parts, storages_of
 from ..model.weights import is_packed, weights_of
 from .counting import is_unknown

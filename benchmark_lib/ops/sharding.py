@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ..model.reach import named_modules, root_modules
+from ..model.naming import named_modules
+from ..model.reach import root_modules
 from .lifetimes import LiveTensors
 from ..runtimes.loop_changes import repeated_blocks
 from ..step.trace import Site

@@ -26,15 +26,9 @@ from ..base.notes import Note, code_of
 from ..data.metrics import SizeRecord, largest_first
 from ..model.inputs import describe_tensor, tensors_in
 from ..model.model_file import FILE_BYTES
+from ..model.naming import named_modules
 from ..model.private.torchscript import is_script
-from benchmark_lib.model.reach import (
-    count_parameter_tensors,
-    name_of_model,
-    named_modules,
-    reachable,
-    reachable_tensors,
-    root_modules,
-)
+from ..model.reach import count_parameter_tensors, name_of_model, reachable, reachable_tensors, root_modules
 from ..model.storages import bytes_by_dtype, data_key, is_shard, stored_bytes
 from ..model.weights import Weight, weights_of
 from ..ops.coverage import coverage_of, saw_hidden_parameters

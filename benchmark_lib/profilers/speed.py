@@ -23,7 +23,7 @@ from ..base.notes import Note, code_of
 from ..base.stats import Timings, drift, mean_of, median_half_width
 from ..base.units import format_ms
 from ..data.metrics import RankTiming, ShapeTiming, SpeedRecord
-from ..model.reach import named_modules
+from ..model.naming import named_modules
 from ..model.shapes import Outline, outline_of
 from ..ops.batch import UNKNOWN_BATCH, batch_sizes
 from ..ops.driving import driver_of

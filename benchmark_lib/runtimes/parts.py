@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ..base.notes import Note
-from ..model.holders import module_named, modules_by_name
+from ..model.naming import module_named, modules_by_name
 from ..model.private.exports import flatten_outputs
 from ..model.private.names import layer_table
 from ..model.reach import reachable

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..model.naming import named_modules
 from ..model.patching import attributes_replaced
 from benchmark_lib.model.private.names import (
     DispatchMode,
@@ -28,7 +29,6 @@ from benchmark_lib.model.private.names import (
     schema_arguments,
 )
 from ..model.private.torchscript import is_script
-from ..model.reach import named_modules
 from .step import Step
 
 # %% ../../nbs/step/08_trace.ipynb #4d482ac9

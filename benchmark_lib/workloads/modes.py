@@ -11,7 +11,8 @@ from contextlib import suppress
 
 from torch import nn
 
-from ..model.reach import named_modules, root_modules
+from ..model.naming import named_modules
+from ..model.reach import root_modules
 
 # %% ../../nbs/workloads/01_modes.ipynb #bc783ed6
 def set_training(model: object, training: bool) -> None:

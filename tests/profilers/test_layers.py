@@ -23,6 +23,14 @@ def test_own_figures_add_up_to_the_models(case):
         assert frame["macs"].sum() == frame["total_macs"][0] == true_macs
 
 
+def test_a_tied_head_reads_the_weight_that_it_does_not_own():
+    model = nn.Sequential(nn.Embedding(100, 8), nn.Sequential(nn.Linear(8, 100, bias=False)))
+    model[1][0].weight = model[0].weight
+    whole, _, block, head = bl.profile_layers(model, torch.ones(1).long(), isolate=False, **FEW).layers
+    assert head.weight_bytes == 0 and head.macs_per_byte == block.macs_per_byte == 800 / (4 * (8 + 800 + 100))
+    assert whole.macs_per_byte == 800 / (8 + 4 * (800 + 100))
+
+
 def test_a_note_says_when_profiling_changed_the_path():
     def changed(name):
         model, inputs, *_ = build_case(name)

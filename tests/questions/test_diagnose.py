@@ -10,8 +10,8 @@ from torch import nn
 import benchmark_lib as bl
 from benchmark_lib.base.notes import code_of
 from benchmark_lib.cli.commands import main
+from benchmark_lib.model.naming import compiled_parts
 from benchmark_lib.model.private.products import float8_product, integer_product
-from benchmark_lib.model.reach import compiled_parts
 from benchmark_lib.ops.traffic import OpCost, take_census
 from benchmark_lib.questions.diagnose.evidence import Evidence, Timed
 from benchmark_lib.questions.diagnose.findings import findings_from

@@ -14,8 +14,9 @@ from torch import nn
 
 import benchmark_lib as bl
 from benchmark_lib.base.notes import code_of
-from benchmark_lib.data.recipe import Recipe
-from benchmark_lib.model.holders import modules_by_name, with_parts
+from benchmark_lib.data.recipe import InputSpec, Recipe
+from benchmark_lib.model.holders import with_parts
+from benchmark_lib.model.naming import modules_by_name
 from benchmark_lib.questions.tune.finding import find_parts
 from benchmark_lib.questions.tune.techniques import Export, Half
 from benchmark_lib.runtimes.parts import split_call, tuned_parts
@@ -101,6 +102,21 @@ def test_the_tuned_pipeline_is_used_like_the_original_and_leaves_it_alone(export
     assert list(decision.measured) == ["encoder"]
     speed = bl.measure_speed(tuned, "a cat", steps=5)
     assert speed.status == "ok"
+
+
+def test_a_layer_profile_has_the_macs_of_a_tuned_part_and_none_for_a_bare_export():
+    encoder, head, x = nn.Sequential(nn.Linear(8, 16)), nn.Linear(16, 2), torch.ones(1, 8)
+    inputs = (InputSpec("input", "float32", [1, 8], [[], []]),)
+    call, _ = split_call(["input"], [x], {})
+    part = Recipe(backend="onnxruntime", inputs=inputs, call=call)
+    tuned = apply_recipe(Recipe(parts={"encoder": part}), lambda x: head(encoder(x)))
+    macs = bl.profile_layers(tuned, x, steps=3, isolate=False).to_dataframe().set_index("name")["total_macs"]
+    assert macs.to_dict() == {"": 160, "encoder": 128, "encoder.0": 128, "head": 32}
+    (used,) = tuned_parts(tuned)
+    assert used.calls and not used.fallbacks
+
+    bare = bl.profile_layers(apply_recipe(Recipe(backend="onnxruntime", inputs=inputs), encoder), x, steps=3)
+    assert math.isnan(bare.layers[0].total_macs) and "nan" not in repr(bare) and bare.plot()._repr_png_()
 
 
 def test_a_saved_decision_has_the_parts_and_its_code_makes_them(exported, tmp_path):

@@ -32,11 +32,11 @@ from ...engine.preparation import build_artifact
 from ...engine.session import Session
 from ...engine.tasks import Task
 from ...model.inputs import Inputs, form_of, map_inputs, map_tensors, tensors_in
+from ...model.naming import named_modules
 from ...model.patching import attributes_replaced
 from ...model.private.names import hookless_twin, write_count
 from ...model.private.reducers import dynamo_context
 from ...model.private.torchscript import is_script
-from ...model.reach import named_modules
 from ...runtimes.parts import PartsUse
 from ...step.step import Step, survey
 from ...workloads.work import Forward

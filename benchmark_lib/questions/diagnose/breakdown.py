@@ -14,8 +14,9 @@ from functools import partial
 from math import nan
 
 from ...data.record import Record
+from ...model.naming import named_modules
 from ...model.private.dynamo import Setbacks, setbacks_so_far
-from ...model.reach import name_of_model, named_modules
+from ...model.reach import name_of_model
 from ...model.storages import stored_bytes
 from ...model.weights import weights_of
 from ...ops.traffic import OpCost

@@ -16,10 +16,10 @@ from types import CodeType
 import torch
 
 from ...base.notes import Note
+from ...model.naming import named_modules
 from ...model.private.dynamo import Setbacks
 from ...model.private.names import dynamo_counts
 from ...model.private.torchscript import is_script
-from ...model.reach import named_modules
 from ...model.storages import stored_bytes
 from ...model.weights import weights_of
 from ...ops.traffic import OpCost

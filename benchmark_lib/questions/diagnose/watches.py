@@ -20,10 +20,10 @@ from numpy.typing import NDArray
 from ...base.errors import BenchmarkError
 from ...base.notes import Note
 from ...devices.queue import to_completion
+from ...model.naming import compiled_parts, named_modules
 from ...model.patching import attributes_replaced
 from ...model.private.inductor import kernels_marked, launches_recorded
 from ...model.private.names import dynamo_counts
-from ...model.reach import compiled_parts, named_modules
 from ...ops.counting import is_unknown
 from ...ops.timing import OpStopwatch, Spans
 from ...ops.traffic import OpCost, take_census

@@ -9,16 +9,20 @@ __all__ = ['Layers']
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from math import nan
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...base.notes import Note
+from ...data.record import Count
 from ...devices.device import Device
 from ...model.inputs import describe_tensor, tensors_in
+from ...model.naming import compiled_parts, named_modules
+from ...model.patching import attributes_replaced
 from ...model.private.torchscript import is_script
-from ...model.reach import compiled_parts, name_of_model
+from ...model.reach import name_of_model
 from ...model.storages import stored_bytes
 from ...model.weights import weights_of
 from ...ops.counting import Counted, MacCounter, count_macs
@@ -26,6 +30,7 @@ from ...ops.timing import ModuleStopwatch, time_call, turns
 from ...profilers.size import zeros_in
 from .result import LayerProfile
 from .rows import Layer
+from ...runtimes.parts import TunedPart
 from ...sensors.contention import Contention
 from ...shipping.held import exports_in
 from ...step.step import Metric, Step, typical_step
@@ -35,6 +40,15 @@ from ...step.trace import ModuleStack, Observer, Op, compiler_off, fresh_call, t
 _MOST_SHAPES = 2  # of a module's outputs
 
 
+@contextmanager
+def _untuned(model: object) -> Iterator[None]:
+    with ExitStack() as undo:
+        for module in named_modules(model).values():
+            if isinstance(part := vars(module).get("forward"), TunedPart):
+                undo.enter_context(attributes_replaced(module, forward=part.__wrapped__))
+        yield
+
+
 class _ModuleCounter(MacCounter):
     "Calls, MACs and traffic for each module."
 
@@ -42,7 +56,7 @@ class _ModuleCounter(MacCounter):
         super().__init__()
         self.stack = stack
         self.calls: Counter[str] = Counter()
-        self.own_macs: Counter[str] = Counter()
+        self.own_macs: dict[str, Count] = defaultdict(int)
         self.input_bytes: Counter[str] = Counter()
         self.output_bytes: Counter[str] = Counter()
         self.shapes: dict[str, str] = {}
@@ -66,7 +80,10 @@ class _ModuleCounter(MacCounter):
     def count_step(self, step: Step) -> Counted:
         "Trace one call."
         self.module_entered("", (step.sample.args, step.sample.kwargs))
-        counted, output = count_macs(step, self, modules=self.stack)
+        with _untuned(step.model):
+            counted, output = count_macs(step, self, modules=self.stack)
+            if exports_in(step.model):
+                self.own_macs[""] = nan
         self.module_left("", output)
         return counted
 
@@ -146,8 +163,8 @@ def _timing_notes(step: Step, stack: ModuleStack, traced_share: float) -> Iterat
     if compiled_parts(step.model):
         yield Note("Profiling changed the path taken: compiled parts ran eagerly.", "ran_eagerly")
     if exports_in(step.model):
-        text = "Tuned parts run in a runtime of their own, whose MACs are not counted here. `diagnose` shows them."
-        yield Note(text, "tuned_parts", "wrong")
+        text = "An export runs in a runtime of its own, so its layers have no times here. `diagnose` shows them."
+        yield Note(text, "tuned_parts")
     if any(map(is_script, everything)):
         text = "TorchScript takes no hooks, so the MACs and time of a script module are charged to its caller."
         yield Note(text, "script_modules")
@@ -200,15 +217,31 @@ def _sparsity(zeros: float, params: int) -> float:
     return zeros / params if params else nan
 
 
+def _borrowed_bytes(modules: Mapping[str, nn.Module]) -> dict[str, int]:
+    "By module, the tied weights that it reads and that are in the row of one outside it."
+    owners: dict[int, str] = {}
+    borrowed: dict[str, list[Tensor]] = defaultdict(list)
+    for name, module in modules.items():
+        for weight in module.parameters(recurse=False):
+            owner = owners.setdefault(id(weight), name)
+            borrower = name
+            while borrower and not f"{owner}.".startswith(f"{borrower}."):
+                borrowed[borrower].append(weight)
+                borrower = borrower.rpartition(".")[0]
+    return {name: stored_bytes(weights) for name, weights in borrowed.items()}
+
+
 def _rows(model: object, counter: _ModuleCounter, times_ms: dict[str, float]) -> Iterator[Layer]:
     own = _weight_figures(model)
     total = {figure: _with_children(by_module) for figure, by_module in own.items()}
     all_macs = _with_children(counter.own_macs)
     all_ms = _with_children(times_ms)
+    borrowed_bytes = _borrowed_bytes(named_modules(model))
     for name, module in {"": model, **counter.stack.modules}.items():
         if name.endswith(_PACKED):
             continue
-        moved_bytes = counter.input_bytes[name] + counter.output_bytes[name] + total["weight_bytes"][name]
+        read_bytes = counter.input_bytes[name] + total["weight_bytes"][name] + borrowed_bytes.get(name, 0)
+        moved_bytes = read_bytes + counter.output_bytes[name]
         yield Layer(
             name=name,
             type=name_of_model(module),

@@ -22,8 +22,8 @@ class Layer:
     calls: int = 0
     params: int = 0
     total_params: int = 0
-    macs: int = 0
-    total_macs: int = 0
+    macs: Count = 0
+    total_macs: Count = 0
     time_ms: float = 0.0
     total_time_ms: float = 0.0
     output_shape: str = ""

@@ -24,8 +24,9 @@ from ...data.record import Record
 from ...engine.session import Session
 from ...engine.tasks import Task
 from ...model.feeding import same_bits
-from ...model.holders import first_names, modules_by_name, with_parts
+from ...model.holders import with_parts
 from ...model.inputs import Inputs
+from ...model.naming import first_names, modules_by_name
 from ...model.private.exports import flatten_outputs
 from ...model.private.names import forward_hooks
 from ...model.private.torchscript import is_script

@@ -21,7 +21,8 @@ from ...devices.tf32 import tf32_kinds
 from ...engine.session import Session
 from ...engine.tasks import Task
 from ...model.inputs import Inputs, map_inputs
-from ...model.reach import named_modules, root_modules
+from ...model.naming import named_modules
+from ...model.reach import root_modules
 from ...ops.chance import seeded
 from ...workloads.training import TrainingWork
 

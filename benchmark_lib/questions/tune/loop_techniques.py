@@ -17,8 +17,8 @@ from ...base.errors import BenchmarkError
 from ...data.recipe import LoopRecipe, Recipe
 from ...devices.device import Device
 from ...engine.subject import Subject
+from ...model.naming import named_modules
 from ...model.private.products import has_native_bf16
-from ...model.reach import named_modules
 from ...runtimes.compiled import Compile
 from ...runtimes.loop_changes import can_checkpoint
 from ...workloads.training import Training, trainable

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ...model.holders import first_names, module_named, modules_by_name, with_parts
+from ...model.holders import with_parts
+from ...model.naming import first_names, module_named, modules_by_name
 from ...runtimes.dynamic import Dynamic, free_dims
 
 # %% ../../../nbs/questions/tune/13_naming.ipynb #ae4663f2

@@ -20,9 +20,9 @@ from ...engine.session import Session
 from ...engine.tasks import Task
 from ...model.agreement import agreement_of
 from ...model.inputs import Inputs
+from ...model.naming import named_modules
 from ...model.outputs import outputs_of
 from ...model.patching import attributes_replaced
-from ...model.reach import named_modules
 from .techniques import named_inputs
 from ...runtimes.as_applied import source_in
 from ...runtimes.file_backend import with_statuses

@@ -20,7 +20,8 @@ from ...base.notes import code_of
 from ...core import has_eager_int8
 from ...data.recipe import Recipe
 from ...model.inputs import Inputs, find_batch_size, has_sequence_first_layer
-from ...model.reach import named_modules, root_modules
+from ...model.naming import named_modules
+from ...model.reach import root_modules
 from .variant import Case, Technique
 from ...runtimes.backend import Backend
 from ...runtimes.calibration import obstacle_to_calibrating

@@ -17,7 +17,7 @@ from ...data.recipe import Calibration, Recipe
 from ...devices.device import CPU, Device
 from ...engine.subject import Subject
 from ...model.inputs import Inputs
-from ...model.reach import named_modules
+from ...model.naming import named_modules
 from ...options import Setup
 from ..diagnose.result import Diagnosis
 from ...runtimes.as_applied import split_recipe
