@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import zlib
 
 import numpy as np
 import pytest
@@ -14,10 +15,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def seed():
-    random.seed(0)
-    np.random.seed(0)
-    torch.default_generator.manual_seed(0)
+def seed(number=0):
+    random.seed(number)
+    np.random.seed(number)
+    torch.default_generator.manual_seed(number)
 
 
 def pytest_collectstart():
@@ -28,6 +29,18 @@ def pytest_runtest_setup(item):
     seed()  # so that a test draws the same whichever tests ran before it
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef):
+    """A fixture that tests share draws numbers of its own, whichever test is the first to ask for it."""
+    if fixturedef.scope == "function":
+        return (yield)
+    seed(zlib.crc32(fixturedef.argname.encode()))
+    try:
+        return (yield)
+    finally:
+        seed()
 
 
 @pytest.fixture(autouse=True)
