@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PRODUCTS', 'TECHNIQUES', 'FewerThreads', 'ChannelsLast', 'Half', 'TorchInt8', 'Compiled', 'CudaGraphs', 'TensorRt',
-           'TorchaoInt8', 'named_inputs', 'Export', 'OnnxTensorRt']
+           'TorchaoInt8', 'named_inputs', 'Export', 'FusedAttention', 'OnnxTensorRt']
 
 # %% ../../../nbs/questions/tune/01_techniques.ipynb #64c42c93
 import inspect
@@ -264,6 +264,19 @@ class Export(Technique):
         return replace(recipe, backend=self.backend.name, options=self.options, inputs=tuple(specs))
 
 
+class FusedAttention(Export):
+    "What ships if a transformer loses too much in INT8."
+
+    def __init__(self) -> None:
+        super().__init__(OnnxRuntime, fuse="attention")
+        self.name = "ONNX Runtime with fused attention"
+
+    def obstacle(self, case: Case) -> str:
+        if not case.share("attention|softmax|transformer"):
+            return "It has no attention."
+        return super().obstacle(case)
+
+
 class OnnxTensorRt(Export):
     "TensorRT by way of ONNX Runtime, which needs no package for torch."
 
@@ -291,6 +304,7 @@ TECHNIQUES: list[Technique] = [
     Export(OnnxRuntime, quantize="int8"),
     Export(OpenVino, precision="bf16"),
     *(Export(kind) for kind in BACKENDS.values() if issubclass(kind, FileBackend)),
+    FusedAttention(),
     Compiled(),
     CudaGraphs(),
     TensorRt(),
