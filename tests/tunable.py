@@ -15,7 +15,9 @@ class Net(nn.Module):
 
     def forward(self, image, unused=None, ids=None, **ignored):
         image = self.conv(image).flatten(1)
-        return {"logits": self.head(image + self.words(ids).mean(1)), "image": image}
+        words = self.words(ids)[:, None]
+        words = nn.functional.scaled_dot_product_attention(words, words, words)
+        return {"logits": self.head(image + words.mean((1, 2))), "image": image}
 
 
 def net_sample(batch, length):
