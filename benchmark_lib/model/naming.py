@@ -138,17 +138,18 @@ def module_named(modules: Mapping[str, nn.Module], name: str) -> nn.Module:
 # %% ../../nbs/model/01_naming.ipynb #5befd5f2
 def _labels_of(model: object, roots: list[nn.Module]) -> list[str]:
     wanted = set(map(id, roots))
-    words: dict[int, str] = {}
+    choices: dict[int, list[str]] = {}
     for _, name, item in links_from(model):
         if id(item) in wanted:
-            words.setdefault(id(item), name.rpartition(".")[2])
-        if len(words) == len(roots):
+            words = name.split(".")
+            choices.setdefault(id(item), [words[-1], "_".join(words[-2:])])
+        if len(choices) == len(roots):
             break
-    uses = Counter(words.values())
+    uses = Counter(label for own in choices.values() for label in set(own))
     labels = []
     for number, root in enumerate(roots):
-        word = words.get(id(root), "")
-        labels.append(word if word.isidentifier() and uses[word] == 1 else str(number))
+        usable = (label for label in choices.get(id(root), ()) if label.isidentifier() and uses[label] == 1)
+        labels.append(next(usable, str(number)))
     return labels
 
 

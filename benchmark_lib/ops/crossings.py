@@ -79,7 +79,7 @@ class Crossings(Observer):
         self.handed = [(array, _probes(array)) for array in arrays_in(sample)]  # each with its values at that time
         self.listed: list[Array] = []  # floats that became Python's
         self.scalars: list[float] = []
-        self.arrived: list[Tensor] = []
+        self.arrived: list[tuple[Tensor, int]] = []  # each with how many had been handed over by then
         self.lost_track = False
 
     def after_function(self, function: Any, args: Args, kwargs: dict[str, Any], output: object) -> None:
@@ -100,9 +100,9 @@ class Crossings(Observer):
         if tensor.numel() < 2 or tensor.is_meta:
             return
         if not tensor.untyped_storage().resizable():  # it lies in an array's memory
-            self.arrived.append(tensor)
+            self.arrived.append((tensor, len(self.handed)))
         elif tensor.is_floating_point() and (self.listed or self.handed):
-            self.arrived.append(tensor.to("cpu", torch.float64, copy=True))
+            self.arrived.append((tensor.to("cpu", torch.float64, copy=True), len(self.handed)))
 
     def _left_for_good(self, received: list[Array], has_macs: bool) -> bool:
         if not self.handed:
@@ -117,17 +117,23 @@ class Crossings(Observer):
                 return True
         return False
 
-    def _came_from_elsewhere(self, received: list[Array]) -> bool:
-        sources = [*self.held, *self.listed, np.array(self.scalars), *(array for array, _ in self.handed)]
+    def _came_from_elsewhere(self, received: list[tuple[Array, int]]) -> bool:
+        "What was handed over later is no source, since it may be these very numbers on their way out."
+        handed = [array for array, _ in self.handed]
+        sources = [*self.held, *self.listed, np.array(self.scalars)]
         sources += [np.round(array, decimals) for array in self.listed for decimals in range(1, _MOST_DECIMALS + 1)]
         return any(
-            array.size > 1 and (_is_float(array) or bool(self.handed)) and not is_among(array, sources)
-            for array in received
+            array.size > 1 and (_is_float(array) or count > 0) and not is_among(array, sources + handed[:count])
+            for array, count in received
         )
 
     def found_work(self, output: object, has_macs: bool) -> bool:
         "Whether other code may have multiplied something, in the call that gave `output`."
-        received = arrays_in([output, *(tensor.detach().numpy() for tensor in self.arrived)])
+        returned = arrays_in([output])
         if self.handed or self.listed:
-            received.append(_python_floats(output))
-        return self.lost_track or self._left_for_good(received, has_macs) or self._came_from_elsewhere(received)
+            returned.append(_python_floats(output))
+        received = [(array, len(self.handed)) for array in returned]
+        for tensor, count in self.arrived:
+            received += [(array, count) for array in arrays_in([tensor.detach().numpy()])]
+        left_for_good = self._left_for_good([array for array, _ in received], has_macs)
+        return self.lost_track or left_for_good or self._came_from_elsewhere(received)

@@ -8,9 +8,11 @@ __all__ = ['Owner', 'Life', 'LiveTensors']
 # %% ../../nbs/ops/13_lifetimes.ipynb #a06a7925
 import sys
 import weakref
+from bisect import bisect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -80,7 +82,7 @@ class Life:
     is_cache: bool = False
 
     def kind(self, backward: int, update: int) -> Kind:
-        "What it is for, given the ops at which the backward pass and the update start."
+        "What it is for, given the ops at which the next backward pass and the next update start."
         if self.is_cache:
             return "cache"
         if self.site.phase == "optimizer":
@@ -135,14 +137,20 @@ class LiveTensors(Observer):
     def _end(self, key: int) -> None:
         self._alive.pop(key).died = len(self.sites)
 
-    def _start_of(self, phase: str) -> int:
-        return next((number for number, site in enumerate(self.sites) if site.phase == phase), sys.maxsize)
+    def _starts_of(self, phase: str) -> list[int]:
+        "A step that accumulates has a backward pass for each batch. The last of these stands for never."
+        phases = pairwise(["", *(site.phase for site in self.sites)])
+        return [number for number, (before, own) in enumerate(phases) if own == phase != before] + [sys.maxsize]
 
     def owned_lives(self) -> list[tuple[Owner, Life]]:
         "Each life, with its module and its kind."
-        backward = self._start_of("backward")
-        update = self._start_of("optimizer")
-        return [((life.site.module, life.kind(backward, update)), life) for life in self.lives]
+        backwards = self._starts_of("backward")
+        updates = self._starts_of("optimizer")
+        owned = []
+        for life in self.lives:
+            kind = life.kind(backwards[bisect(backwards, life.born)], updates[bisect(updates, life.born)])
+            owned.append(((life.site.module, kind), life))
+        return owned
 
     def resident_bytes(self, kind: Kind) -> int:
         "The bytes of one kind that were alive before the call."

@@ -31,8 +31,12 @@ def _kernel_takes(attention: Any, may_have_lost_a_guard: bool) -> bool:
     if mask.shape is None or not 0 < len(mask.shape) <= 4:
         return False
     mask_batch, mask_heads, _, mask_keys = [1, 1, 1, *mask.shape][-4:]
-    fits = mask_batch in (1, batch) and mask_heads in (1, heads) and mask_keys == value.shape[2]
-    return fits and (_is_finite(mask) or not may_have_lost_a_guard)
+    # Two free sizes may be equal under other names, so only a size of 1 shows that one is broadcast.
+    widens_the_query = (batch == 1 and mask_batch != 1) or mask_heads not in (1, heads)
+    is_one_for_all_keys = mask_keys == 1 and value.shape[2] != 1
+    if widens_the_query or is_one_for_all_keys:
+        return False
+    return _is_finite(mask) or not may_have_lost_a_guard
 
 # %% ../../nbs/runtimes/18_fused_attention.ipynb #b96fd21d
 def _name_new_nodes(graph: Any, makers: dict[str, str]) -> None:

@@ -55,6 +55,14 @@ def test_a_product_in_numpy_makes_the_count_a_bound(name):
     assert coverage_of(Step.of(IN_NUMPY[name], X)).works_outside_torch
 
 
+def test_a_product_in_numpy_is_seen_though_its_operand_and_its_result_pass_through_torch():
+    def in_and_out(x):
+        return torch.from_numpy(torch.from_numpy(x).numpy() @ HEAD).detach().numpy()
+
+    compute = bl.measure_compute(in_and_out, np.random.rand(4, len(HEAD)).astype("float32"), isolate=False)
+    assert compute.uncounted == ("work outside torch",)
+
+
 ORDINARY = {
     "array": lambda x: BODY(x).numpy(),
     "stacked arrays": lambda x: np.asarray([row.numpy() for row in BODY(x)], np.float64),

@@ -236,3 +236,11 @@ def test_mistakes_in_a_search_for_the_largest_batch():
         bl.largest_batch(mlp(), torch.ones(1, 3), isolate=False)
     with pytest.raises(ValueError, match="No batch meets every limit"):
         bl.largest_batch(runs_out, torch.ones(1), {"speed_cpu_samples_per_s": 1e12}, isolate=False, **BRIEF)
+
+
+def test_each_batch_of_an_update_has_its_own_backward_pass_at_the_peak():
+    model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64))
+    training = bl.Training(optimizer=torch.optim.SGD, accumulate=3)
+    found = bl.diagnose(model, torch.ones(512, 64), workload=training, steps=2, warmup=0, isolate=False)
+    kinds = found.at_peak.groupby("kind")["mib"].sum()
+    assert kinds["gradients"] == pytest.approx(kinds["weights"]) and kinds["activations"] > kinds["weights"]

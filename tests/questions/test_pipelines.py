@@ -114,6 +114,12 @@ def test_a_layer_profile_has_the_macs_of_a_tuned_part_and_none_for_a_bare_export
     assert macs.to_dict() == {"": 160, "encoder": 128, "encoder.0": 128, "head": 32}
     (used,) = tuned_parts(tuned)
     assert used.calls and not used.fallbacks
+    whole = bl.measure_compute(tuned, x, isolate=False)
+    assert (whole.macs, whole.uncounted) == (160, ())
+
+    export = apply_recipe(Recipe(backend="onnxruntime", inputs=inputs), encoder)
+    beside = bl.measure_compute(lambda x: head(export(x)), x, isolate=False)
+    assert (beside.macs, beside.uncounted) == (32, ("work outside torch",))
 
     bare = bl.profile_layers(apply_recipe(Recipe(backend="onnxruntime", inputs=inputs), encoder), x, steps=3)
     assert math.isnan(bare.layers[0].total_macs) and "nan" not in repr(bare) and bare.plot()._repr_png_()

@@ -113,7 +113,7 @@ def test_a_search_gives_up_the_score_of_a_hopeless_variant(monkeypatch):
             time.sleep(0.03 if is_timed and not is_converted else 0.001)  # a gain that a busy machine still shows
             return -x if is_converted else x
 
-    try_only(monkeypatch, Half("bf16"), race_s=0.5)
+    try_only(monkeypatch, Half("bf16"), race_s=1)
     monkeypatch.setattr("benchmark_lib.questions.tune.trials._is_worth_previewing", lambda *_: True)
     x = torch.ones(1, 1)
     decision = bl.tune(

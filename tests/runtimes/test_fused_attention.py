@@ -101,3 +101,13 @@ def test_a_model_without_attention_is_not_passed_off_as_fused():
         )
     assert result.speed["cpu"].status == "unsupported"
     assert "no attention" in result.speed["cpu"].reason
+
+
+@pytest.mark.parametrize("backend", [bl.OnnxRuntime(), bl.OnnxRuntime(fuse="attention"), bl.OpenVino()], ids=str)
+def test_a_query_that_sees_no_key_gives_zeros_though_no_sample_had_one(backend):
+    pytest.importorskip(backend.name)
+    tensors = operands()
+    mask = torch.ones(2, 1, 5, 7, dtype=torch.bool)
+    artifact = backend.prepare(Attend(), [bl.Inputs(*tensors, mask)], torch.device("cpu"))
+    hidden = hiding_a_row(mask.clone())
+    torch.testing.assert_close(artifact(*tensors, hidden), Attend()(*tensors, hidden))

@@ -9,7 +9,6 @@ __all__ = ['Layers']
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from math import nan
 from typing import Any, TypeVar
 
@@ -20,17 +19,15 @@ from ...data.record import Count
 from ...devices.device import Device
 from ...model.inputs import describe_tensor, tensors_in
 from ...model.naming import compiled_parts, named_modules
-from ...model.patching import attributes_replaced
 from ...model.private.torchscript import is_script
 from ...model.reach import name_of_model
 from ...model.storages import stored_bytes
 from ...model.weights import weights_of
-from ...ops.counting import Counted, MacCounter, count_macs
+from ...ops.counting import RUNS_AN_EXPORT, Counted, MacCounter, count_macs
 from ...ops.timing import ModuleStopwatch, time_call, turns
 from ...profilers.size import zeros_in
 from .result import LayerProfile
 from .rows import Layer
-from ...runtimes.parts import TunedPart
 from ...sensors.contention import Contention
 from ...shipping.held import exports_in
 from ...step.step import Metric, Step, typical_step
@@ -38,15 +35,6 @@ from ...step.trace import ModuleStack, Observer, Op, compiler_off, fresh_call, t
 
 # %% ../../../nbs/questions/layers/04_profiling.ipynb #d8b852df
 _MOST_SHAPES = 2  # of a module's outputs
-
-
-@contextmanager
-def _untuned(model: object) -> Iterator[None]:
-    with ExitStack() as undo:
-        for module in named_modules(model).values():
-            if isinstance(part := vars(module).get("forward"), TunedPart):
-                undo.enter_context(attributes_replaced(module, forward=part.__wrapped__))
-        yield
 
 
 class _ModuleCounter(MacCounter):
@@ -80,10 +68,9 @@ class _ModuleCounter(MacCounter):
     def count_step(self, step: Step) -> Counted:
         "Trace one call."
         self.module_entered("", (step.sample.args, step.sample.kwargs))
-        with _untuned(step.model):
-            counted, output = count_macs(step, self, modules=self.stack)
-            if exports_in(step.model):
-                self.own_macs[""] = nan
+        counted, output = count_macs(step, self, modules=self.stack)
+        if RUNS_AN_EXPORT in counted.record.notes:
+            self.own_macs[""] = nan
         self.module_left("", output)
         return counted
 

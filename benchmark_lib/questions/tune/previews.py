@@ -71,19 +71,22 @@ class _Recorder:
     def call(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_whole:
             return self.forward(*args, **kwargs)
-        began_s = time.perf_counter()
+        began_s = time.thread_time()  # so that waiting for a core is not taken for overhead
         inputs = Inputs(*args, **kwargs)
         call = None
         with suppress(Exception):  # before the call, which may edit them
             if not self.calls:
                 self.first = map_inputs(Tensor.clone, inputs)
             call = Call(_checksum(inputs), _rows(inputs), b"")
+        self.overhead_s += time.thread_time() - began_s
+
         called_s = time.perf_counter()
         output = self.forward(*args, **kwargs)
-        call_s = time.perf_counter() - called_s
+        self.model_s += time.perf_counter() - called_s
+
+        began_s = time.thread_time()
         self.is_whole = call is not None and self._keep(call, output)
-        self.model_s += call_s
-        self.overhead_s += time.perf_counter() - began_s - call_s
+        self.overhead_s += time.thread_time() - began_s
         if self.overhead_s > _FREE_OVERHEAD_S + _MOST_OVERHEAD * self.model_s:
             self.is_whole = False
         return output
